@@ -1,0 +1,1 @@
+"""Kernels, their bounds, and the prediction strategy that keeps them exact."""

@@ -1,0 +1,177 @@
+"""Kernels of compact support whose lengthscale is bounded by the gaps in the training inputs."""
+
+import copy
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import torch
+from gpytorch.kernels import Kernel
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from .._errors import DeformationWarning
+from .constraints import GapInterval
+from .gaps import Rule, as_inputs, check_rule, column_bounds, lengthscale_bound
+
+
+class Extent(NamedTuple):
+    """What the inputs say about each lengthscale; all have the lengthscale's shape."""
+
+    bound: Tensor
+    span: Tensor
+    start: Tensor
+
+
+class BoundedKernel(Kernel):
+    """A kernel that sets its ``GapInterval`` from the first inputs that it is trained on."""
+
+    has_lengthscale = True
+
+    def __init__(self, rule: Rule = "connected", skip_outages: bool = True, **kwargs: Any) -> None:
+        check_rule(rule)
+        super().__init__(**kwargs)
+        self.rule, self.skip_outages = rule, skip_outages
+        # While this is a list, training evaluations append their inputs to it and set no bounds.
+        self._recorded: list[Tensor] | None = None
+        if kwargs.get("lengthscale_constraint") is None:
+            self.register_constraint("raw_lengthscale", GapInterval(self.raw_lengthscale.shape))
+
+    def initialize_from_data(self, x: Tensor | ArrayLike) -> Self:
+        """Set the bounds from inputs as they would be passed to the kernel, and return the kernel.
+
+        A lengthscale that was set or trained is kept if it exceeds the new bound; any other
+        starts afresh inside the interval. A user's own constraint is left alone.
+
+        Raises:
+            ValueError: If ``x`` is not finite or has fewer than two distinct points.
+        """
+        x = as_inputs(x)
+        self._bind(x if self.active_dims is None else x.index_select(-1, self.active_dims))
+        return self
+
+    @property
+    def _interval(self) -> GapInterval | None:
+        constraint = self.raw_lengthscale_constraint
+        return constraint if isinstance(constraint, GapInterval) else None
+
+    def _bind(self, x: Tensor) -> Extent:
+        """Set the bounds from inputs in the kernel's own coordinates."""
+        extent = self._extent(x, lengthscale_bound(x, self.rule, self.skip_outages))
+        self._place(extent, honour=False)
+        return extent
+
+    def _inputs(self, x1: Tensor, x2: Tensor, diag: bool) -> list[Tensor]:
+        """Return ``forward``'s inputs in floating point, only one if they are the same."""
+        same = x1 is x2 or torch.equal(x1, x2)
+        if same and self.training and not diag:
+            self._observe(x1.detach())
+        # Equal tensors that are not one tensor still need their own gradients.
+        apart = x1 is not x2 and (x1.requires_grad or x2.requires_grad)
+        inputs = [x1] if same and not apart else [x1, x2]
+        return [x if x.is_floating_point() else x.double() for x in inputs]
+
+    def _observe(self, x: Tensor) -> None:
+        """Set the bounds if this is the first training evaluation that has a gap to offer."""
+        unset = self._interval is not None and not self._interval.data_bound.any()
+        if self._recorded is not None:
+            self._recorded.append(x)
+        elif unset and x.numel() and x.isfinite().all():  # The operator reports bad inputs on use.
+            try:
+                extent = self._extent(x, column_bounds(x, self.rule, self.skip_outages))
+            except ValueError as error:
+                warnings.warn(str(error), DeformationWarning, stacklevel=2)
+            else:
+                self._place(extent, honour=True)
+
+    def _extent(self, x: Tensor, bound: Tensor) -> Extent:
+        if self.ard_num_dims not in (None, x.size(-1)):
+            raise ValueError(f"ard_num_dims is {self.ard_num_dims}, but x has {x.size(-1)} columns.")
+        span = (x.amax(-2) - x.amin(-2)).double()
+        # In several dimensions, a start near the bound would leave most points without neighbours.
+        start = 2 * bound if x.size(-1) == 1 else torch.maximum(2 * bound, span)
+        return Extent(*(self._largest(values) for values in (bound, span, start)))
+
+    def _largest(self, values: Tensor) -> Tensor:
+        """Reduce ``(*batch, d)`` to the lengthscale's shape: a shared lengthscale must suit all."""
+        raw = self.raw_lengthscale
+        values = torch.broadcast_tensors(values.to(raw.device).unsqueeze(-2), raw)[0]
+        shape = (1,) * (values.dim() - raw.dim()) + raw.shape
+        return values.amax([dim for dim, size in enumerate(shape) if size == 1]).reshape(raw.shape)
+
+    @torch.no_grad()
+    def _place(self, extent: Extent, honour: bool) -> None:
+        interval = self._interval
+        if interval is None or not extent.bound.any():
+            return
+        raw = self.raw_lengthscale.detach()
+        current = interval.transform(raw.double())
+        chosen = (raw != 0) | (interval.data_bound > 0)
+        keep = (chosen if honour else chosen & (current > extent.bound)) | (extent.bound == 0)
+        value = torch.where(keep, current, extent.start)
+        self._warn_if_below(value, extent.bound)
+        interval.place(extent.bound, extent.span, raw, value)
+
+    def _set_lengthscale(self, value: Tensor | float) -> None:
+        interval = self._interval
+        if interval is None:
+            return super()._set_lengthscale(value)
+        raw = self.raw_lengthscale
+        value = torch.as_tensor(value, dtype=torch.float64, device=raw.device).detach()
+        if not (value.isfinite() & (value > 0)).all():
+            raise ValueError(f"A lengthscale must be positive and finite, but got {value.tolist()}.")
+        value = value.view_as(raw) if value.numel() == raw.numel() else value.expand_as(raw)
+        self._warn_if_below(value, interval.data_bound)
+        interval.admit(value)
+        raw.data.copy_(interval.inverse_transform(value))
+
+    def _lengthscale_closure(self, m: "BoundedKernel", v: Tensor) -> None:
+        """Set a draw from the prior, as BoTorch's retries do; one below the bound counts from it."""
+        if m._interval is not None:
+            v = torch.where(v > m._interval.data_bound, v, v + m._interval.data_bound)
+        m._set_lengthscale(v)
+
+    @staticmethod
+    def _warn_if_below(value: Tensor, bound: Tensor) -> None:
+        below = value <= bound
+        if below.any():
+            warnings.warn(
+                f"The lengthscale {value[below][0]:g} does not exceed the bound {bound[below][0]:g} "
+                "that the gaps between the inputs give. It is kept, but the kernel cannot bridge "
+                "those gaps, so the posterior falls back towards the prior there (deformation).",
+                DeformationWarning,
+                stacklevel=2,
+            )
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        # A raw value means nothing under another constraint, and GPyTorch would load it silently.
+        saved_with_interval = f"{prefix}raw_lengthscale_constraint.data_bound" in state_dict
+        if f"{prefix}raw_lengthscale" in state_dict and saved_with_interval != bool(self._interval):
+            raise RuntimeError(
+                f"{prefix}raw_lengthscale was saved under another constraint than this kernel's "
+                f"{self.raw_lengthscale_constraint}. Build the kernel with the same "
+                "`lengthscale_constraint` as the saved one, or copy `lengthscale` itself."
+            )
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def __getitem__(self, index: Any) -> Self:
+        index = index if isinstance(index, tuple) else (index,)
+        if not self.batch_shape:
+            return self
+        if len(index) > len(self.batch_shape):
+            raise IndexError(f"Too many indices for a kernel of batch shape {self.batch_shape}.")
+        return self._map_batch(lambda tensor: tensor[index])
+
+    def expand_batch(self, *sizes: Any) -> Self:
+        batch = torch.Size(sizes if isinstance(sizes[0], int) else sizes[0])
+        return self._map_batch(lambda tensor: tensor.expand(*batch, -1, -1))
+
+    def _map_batch(self, function: Callable[[Tensor], Tensor]) -> Self:
+        """Copy the kernel with ``function`` applied to the lengthscale and its bounds."""
+        kernel = copy.deepcopy(self)
+        shape = self.raw_lengthscale.shape
+        for tensor in (kernel.raw_lengthscale, *kernel.raw_lengthscale_constraint.buffers()):
+            if tensor.shape == shape:
+                tensor.data = function(tensor.data).clone()
+        kernel.batch_shape = kernel.raw_lengthscale.shape[:-2]
+        return kernel

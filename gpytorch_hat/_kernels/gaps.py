@@ -1,0 +1,116 @@
+"""The gaps between neighbouring inputs, and the lower bounds on a lengthscale that they give."""
+
+import math
+from typing import Literal, NamedTuple, get_args
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from .._errors import require_finite
+
+Rule = Literal["connected", "covered", "nearest"]
+
+
+class Gaps(NamedTuple):
+    """Gap ``k`` runs from ``points[k]`` to ``points[k + 1]``; repeats count as one point."""
+
+    points: np.ndarray
+    widths: np.ndarray
+    longest_regular: float  # Wider gaps are outages.
+
+    @property
+    def is_outage(self) -> np.ndarray:
+        """For each gap, whether it is longer than random sampling at this rate would leave."""
+        return self.widths > self.longest_regular
+
+    def bound(self, rule: Rule) -> float:
+        """Return the rule's bound, or zero if there is no gap."""
+        widths = self.widths
+        if rule == "nearest":
+            widths = np.minimum(np.append(widths, np.inf), np.append(np.inf, widths))
+        largest = widths.max(initial=0.0, where=np.isfinite(widths) & (widths <= self.longest_regular))
+        return float(largest / 2 if rule == "covered" else largest)
+
+
+def find_gaps(column: Tensor, skip_outages: bool) -> Gaps:
+    """Find the gaps of one vector of finite inputs, in any order."""
+    points = np.sort(column.numpy(force=True)).astype(np.float64)
+    if len(points) < 2:
+        return Gaps(points, np.empty(0), math.inf)
+    largest = max(-points[0], points[-1])
+    rounding = torch.finfo(column.dtype).eps * largest if column.is_floating_point() else 0.0
+    steps = np.diff(points)
+    distinct = steps > 1e-9 * steps.mean()
+    points, widths = points[np.append(True, distinct)], steps[distinct]
+    if not len(widths):
+        return Gaps(points, widths, math.inf)
+
+    lower, median, upper = np.quantile(widths, [0.25, 0.5, 0.75])
+    if median <= rounding and not distinct.all() and column.element_size() < 8:
+        raise ValueError(
+            f"{column.dtype} has lost the gaps between the inputs: near {largest:g} it resolves "
+            f"steps of about {rounding:.2g}, and {len(column):,} inputs have merged into "
+            f"{len(points):,}. Create the inputs in float64, or subtract their origin first."
+        )
+    fence = upper + (math.log(len(widths)) + 3) * (upper - lower)
+    return Gaps(points, widths, fence * 1.001 + min(rounding, upper / 2) if skip_outages else math.inf)
+
+
+def check_rule(rule: str) -> None:
+    """Raise a ``ValueError`` for a rule that does not exist."""
+    if rule not in get_args(Rule):
+        raise ValueError(f"rule must be one of {get_args(Rule)}, but got {rule!r}.")
+
+
+def as_inputs(x: Tensor | ArrayLike) -> Tensor:
+    """Return finite inputs as a tensor of shape ``(*batch, n, d)``."""
+    x = x.detach() if isinstance(x, Tensor) else torch.from_numpy(np.array(x))
+    if x.dim() == 0 or x.numel() == 0:
+        raise ValueError(f"x must have shape (n,) or (*batch, n, d), but has {tuple(x.shape)}.")
+    require_finite(x, "x")
+    return x.unsqueeze(-1) if x.dim() == 1 else x
+
+
+def column_bounds(x: Tensor, rule: Rule, skip_outages: bool) -> Tensor:
+    """Return the bound of each column of ``(*batch, n, d)`` inputs; zero for a constant one."""
+    columns = x.mT.reshape(-1, x.size(-2))
+    bounds = [find_gaps(column, skip_outages).bound(rule) for column in columns]
+    return torch.tensor(bounds, dtype=torch.float64, device=x.device).view(x.mT.shape[:-1])
+
+
+def lengthscale_bound(
+    x: Tensor | ArrayLike, rule: Rule = "connected", skip_outages: bool = True
+) -> Tensor:
+    """Return the value that a hat's lengthscale must exceed on these inputs.
+
+    With ``G`` the largest gap between consecutive distinct inputs, ``"connected"`` gives ``G``
+    (the kernel matrix is not block diagonal), ``"covered"`` gives ``G / 2`` (no complete
+    deformation), and ``"nearest"`` the largest distance from a point to its nearest neighbour.
+
+    Args:
+        x: Inputs of shape ``(n,)`` or ``(*batch, n, d)``, in any order.
+        rule: One of the three above.
+        skip_outages: Ignore each gap beyond ``Q3 + (ln m + 3)(Q3 - Q1)``, for ``m`` gaps with
+            quartiles ``Q1`` and ``Q3``.
+
+    Returns:
+        A float64 tensor of shape ``(*batch, d)``. A constant column has the bound zero.
+
+    Raises:
+        ValueError: If ``x`` is not finite or has fewer than two distinct points.
+
+    Example:
+        >>> lengthscale_bound(torch.tensor([0.0, 1.0, 10.0, 11.0]))
+        tensor([9.], dtype=torch.float64)
+    """
+    check_rule(rule)
+    x = as_inputs(x)
+    bounds = column_bounds(x, rule, skip_outages)
+    if not (bounds > 0).any(-1).all():
+        raise ValueError(
+            "A bound on the lengthscale needs at least two distinct points, but x, of shape "
+            f"{tuple(x.shape)}, holds only one."
+        )
+    return bounds

@@ -1,0 +1,92 @@
+"""Exact prediction for models whose covariance is one of the package's operators."""
+
+from typing import Any
+
+import torch
+from gpytorch import settings
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.lazy import LazyEvaluatedKernelTensor
+from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrategy
+from linear_operator.operators import LinearOperator, ZeroLinearOperator
+from torch import Tensor
+
+from .._errors import require_finite
+from .._linalg.factors import Factor
+from .._operators.exact import NoisyLinearOperator
+from .._operators.memo import Memo
+from .._operators.posterior import PosteriorLinearOperator
+
+# A missing observation is one with this much more noise than signal: to float64, infinite.
+_MISSING = 1e40
+
+
+class ExactPredictionStrategy(DefaultPredictionStrategy):
+    """Predicts from one direct factorisation, which it renews when a hyperparameter changes."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._factor: Memo[Factor] = Memo()
+        self._weights: Memo[Tensor] = Memo()
+
+    def exact_prediction(
+        self, test_mean: Tensor, test_test_covar: Any, test_train_covar: LinearOperator
+    ) -> tuple[Tensor, LinearOperator]:
+        # `test_train_covar` holds a copy of the training inputs for each batch of test points.
+        train, residual = self.training_data()
+        posterior = PosteriorLinearOperator(test_test_covar.square(), train)
+        cross = test_test_covar.compact().cross(train.prior.compact())
+        shift = cross._matmul(self.weights(train, residual)).squeeze(-1)
+        mean = test_mean + shift.to(posterior.dtype)
+        if settings.skip_posterior_variances.on():
+            return mean, ZeroLinearOperator(*posterior.shape, dtype=mean.dtype, device=mean.device)
+        return mean, posterior
+
+    def training_data(self) -> tuple[NoisyLinearOperator, Tensor]:
+        """Return the noisy training covariance and the targets less their mean, as of now."""
+        with torch.set_grad_enabled(torch.is_grad_enabled() and settings.detach_test_caches.off()):
+            prior, mean = self.train_prior_dist.lazy_covariance_matrix, self.train_prior_dist.mean
+            if isinstance(prior, LazyEvaluatedKernelTensor):  # A new one, since it caches its value.
+                prior = LazyEvaluatedKernelTensor(
+                    prior.x1, prior.x2, prior.kernel, prior.last_dim_is_batch, **prior.params
+                ).evaluate_kernel()
+            marginal = self.likelihood(MultivariateNormal(mean, prior), self.train_inputs)
+            train = marginal.lazy_covariance_matrix
+            residual = self.train_labels.double() - mean.double()
+            noise = train.noise
+
+            policy = settings.observation_nan_policy.value()
+            if policy != "ignore":
+                missing = self.train_labels.isnan()
+                if policy == "mask":  # A row that one batch member lacks is hidden from all.
+                    missing = missing.reshape(-1, missing.size(-1)).any(0)
+                noise = torch.where(missing, _MISSING * train.diagonal().detach().double(), noise)
+                residual = residual.masked_fill(missing, 0.0)
+            advice = 'Leave those rows out, or predict under `observation_nan_policy("mask")`.'
+            require_finite(residual, "The training targets", advice)
+            train = NoisyLinearOperator(train.prior, noise, self._factor)
+            return train if torch.is_grad_enabled() else train.detach(), residual
+
+    def weights(self, train: NoisyLinearOperator, residual: Tensor) -> Tensor:
+        """Return ``C^-1 (y - mean)`` as a column."""
+
+        def solve() -> Tensor:
+            return train.system().solve(residual.unsqueeze(-1))
+
+        if torch.is_grad_enabled() and settings.detach_test_caches.off():
+            return solve()
+        return self._weights.get([*train.representation(), residual], solve)
+
+    def get_fantasy_strategy(
+        self,
+        inputs: list[Tensor],
+        targets: Tensor,
+        full_inputs: list[Tensor],
+        full_targets: Tensor,
+        full_output: MultivariateNormal,
+        **kwargs: Any,
+    ) -> "ExactPredictionStrategy":
+        likelihood = self.likelihood.get_fantasy_likelihood(**kwargs)
+        # `full_output` is tied to the parent model's parameters, which may yet change.
+        covariance = full_output.lazy_covariance_matrix.evaluate_kernel()
+        prior = MultivariateNormal(full_output.mean.clone(), covariance)
+        return ExactPredictionStrategy(full_inputs, prior, full_targets, likelihood)

@@ -1,0 +1,1 @@
+"""Tensor routines: the hat's values and products, and differentiable factorisations."""

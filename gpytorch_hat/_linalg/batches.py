@@ -1,0 +1,35 @@
+"""Batch dimensions that only repeat one matrix, and how not to pay for them."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+
+def collapse(tensor: Tensor, batch_dims: int) -> Tensor:
+    """Undo ``expand``: shrink each repeated batch dimension to size one."""
+    for dim in range(batch_dims):
+        if tensor.stride(dim) == 0 and tensor.size(dim) > 1:
+            tensor = tensor.narrow(dim, 0, 1)
+    return tensor
+
+
+def fold(tensor: Tensor, batch: torch.Size) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """Turn ``(*b, n, c)`` into ``(*batch, n, c')``, moving the dimensions beyond ``batch`` to the columns.
+
+    Also returns the function that undoes this, for a result with any number of rows.
+    """
+    if tensor.shape[:-2] == batch:
+        return tensor, lambda result: result
+    full = torch.broadcast_shapes(tensor.shape[:-2], batch)
+    own = (1,) * (len(full) - len(batch)) + tuple(batch)
+    extra = tuple(dim for dim, size in enumerate(own) if size == 1)
+    ends = tuple(range(-len(extra), 0))
+    moved = tensor.expand(*full, -1, -1).movedim(extra, ends)
+    rows = len(full) - len(extra)
+
+    def unfold(result: Tensor) -> Tensor:
+        shape = (*moved.shape[:rows], result.size(-2), *moved.shape[rows + 1 :])
+        return result.reshape(shape).movedim(ends, extra)
+
+    return moved.reshape(*batch, tensor.size(-2), -1), unfold

@@ -1,0 +1,1 @@
+"""Linear operators that stay exact whatever linear_operator's settings are."""

@@ -1,0 +1,28 @@
+"""How the solver's routines are compiled."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.integer[Any]]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# Routines write into arrays that the caller allocates. NumPy asks for huge pages where
+# Numba does not, and without Numba's runtime (`_nrt`) a call counts no references.
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+
+
+def routine(function: _Function) -> _Function:
+    """Compile a function that Python calls: cached on disk, and free of the GIL."""
+    return cast(_Function, numba.njit(cache=True, nogil=True, **_OPTIONS)(function))
+
+
+def subroutine(function: _Function) -> _Function:
+    """Compile a function that only compiled code calls."""
+    options = {"no_cpython_wrapper": True, "forceinline": True, **_OPTIONS}
+    return cast(_Function, numba.njit(**options)(function))

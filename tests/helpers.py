@@ -1,0 +1,127 @@
+"""The tutorial model, input layouts, and a dense float64 twin that shares no code with the package."""
+
+import math
+import warnings
+
+import gpytorch
+import torch
+from gpytorch.kernels import ScaleKernel
+from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
+
+from gpytorch_hat import DeformationWarning, HatKernel
+
+LAYOUTS = ["grid", "random", "unsorted", "repeated", "bursty", "log", "unix"]
+
+
+class Tutorial(gpytorch.models.ExactGP):
+    def __init__(self, x, y, kernel=None, likelihood=None, batch=()):
+        batch = torch.Size(batch)
+        super().__init__(x, y, likelihood or GaussianLikelihood(batch_shape=batch))
+        self.mean_module = gpytorch.means.ConstantMean(batch_shape=batch)
+        self.covar_module = kernel or ScaleKernel(HatKernel(batch_shape=batch), batch_shape=batch)
+        if y.dtype == torch.float64:
+            for module in (self.likelihood, self.mean_module, self.covar_module):
+                module.double()
+
+    def forward(self, x):
+        return gpytorch.distributions.MultivariateNormal(self.mean_module(x), self.covar_module(x))
+
+
+def layout(name, n):
+    """Return n float64 inputs with a mean spacing of about one."""
+    uniform = torch.rand(n, dtype=torch.float64) * n
+    grid = torch.arange(n, dtype=torch.float64)
+    return {
+        "grid": grid,
+        "random": uniform.sort().values,
+        "unsorted": uniform,
+        "repeated": (uniform / 4).floor() * 4,
+        "bursty": (uniform / 90).floor() * 90 + torch.randn(n, dtype=torch.float64) * 0.5,
+        "log": torch.logspace(-4, math.log10(n), n, dtype=torch.float64),
+        "unix": 1.7e9 + grid * 1.1,
+    }[name]
+
+
+def wave(x):
+    return torch.sin(x / 4) + 0.3 * torch.randn_like(x)
+
+
+def make(x, y, lengthscale, noise=0.1, scale=1.3):
+    """Build the tutorial model. A tensor of noise is fixed; a number is learned."""
+    fixed = torch.is_tensor(noise)
+    model = Tutorial(x, y, likelihood=FixedNoiseGaussianLikelihood(noise) if fixed else None)
+    model.covar_module.base_kernel.lengthscale = lengthscale
+    model.covar_module.outputscale = scale
+    model.mean_module.constant = 0.2
+    if not fixed:
+        model.likelihood.noise = noise
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeformationWarning)
+        model(*model.train_inputs).lazy_covariance_matrix.evaluate_kernel()
+    return model
+
+
+def log_likelihood(model):
+    """Return the total log likelihood by GPyTorch's stock route."""
+    mll = gpytorch.ExactMarginalLogLikelihood(model.likelihood, model)
+    output = model(*model.train_inputs)
+    return mll(output, model.train_targets) * output.event_shape.numel()
+
+
+def dense_hat(a, b, lengthscale):
+    distance = (a.double().unsqueeze(-2) - b.double().unsqueeze(-3)).abs()
+    return torch.relu(1 - distance / lengthscale.double().unsqueeze(-2)).prod(-1)
+
+
+class Twin:
+    """The same model by a dense Cholesky factor; `kernel(a, b)` defaults to the scaled hat."""
+
+    def __init__(self, model, kernel=None):
+        self.kernel = kernel or (
+            lambda a, b: model.covar_module.outputscale.double()[..., None, None]
+            * dense_hat(a, b, model.covar_module.base_kernel.lengthscale)
+        )
+        self.x = model.train_inputs[0]
+        self.constant = model.mean_module.constant.double().unsqueeze(-1)
+        self.residual = (model.train_targets.double() - self.constant).unsqueeze(-1)
+        noise = model.likelihood.noise.double() * torch.ones(self.x.size(-2))
+        self.lower = torch.linalg.cholesky(self.kernel(self.x, self.x) + torch.diag_embed(noise))
+
+    def whiten(self, values):
+        return torch.linalg.solve_triangular(self.lower, values, upper=False)
+
+    def log_likelihood(self):
+        logdet = 2 * self.lower.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+        quad = self.whiten(self.residual).square().sum((-2, -1))
+        return -0.5 * (quad + logdet + self.x.size(-2) * math.log(2 * math.pi))
+
+    def posterior(self, queries):
+        queries = queries.unsqueeze(-1) if queries.dim() == 1 else queries
+        cross = self.whiten(self.kernel(self.x, queries))
+        mean = self.constant + (cross.mT @ self.whiten(self.residual)).squeeze(-1)
+        return mean, self.kernel(queries, queries) - cross.mT @ cross
+
+
+def assert_close(actual, expected, tolerance=1e-8):
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, check_dtype=False)
+
+
+def assert_matches_twin(model, queries, kernel=None, tolerance=1e-8):
+    """Compare likelihood, gradients, mean, variance and covariance."""
+    model.train()
+    value, twin = log_likelihood(model), Twin(model, kernel)
+    expected = twin.log_likelihood()
+    assert_close(value, expected, tolerance)
+    parameters = [p for p in model.parameters() if p.requires_grad]
+    assert_close(
+        torch.autograd.grad(value.sum(), parameters),
+        torch.autograd.grad(expected.sum(), parameters),
+        tolerance,
+    )
+    with torch.no_grad():
+        posterior = model.eval()(queries)
+        mean, covariance = twin.posterior(queries)
+        assert_close(posterior.mean, mean, tolerance)
+        variance = covariance.diagonal(dim1=-2, dim2=-1)
+        assert_close(posterior.variance, variance.expand_as(mean), tolerance)
+        assert_close(posterior.covariance_matrix, covariance, tolerance)
