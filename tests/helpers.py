@@ -78,8 +78,10 @@ class Twin:
 
     def __init__(self, model, kernel=None):
         self.kernel = kernel or (
-            lambda a, b: model.covar_module.outputscale.double()[..., None, None]
-            * dense_hat(a, b, model.covar_module.base_kernel.lengthscale)
+            lambda a, b: (
+                model.covar_module.outputscale.double()[..., None, None]
+                * dense_hat(a, b, model.covar_module.base_kernel.lengthscale)
+            )
         )
         self.x = model.train_inputs[0]
         self.constant = model.mean_module.constant.double().unsqueeze(-1)

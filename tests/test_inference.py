@@ -158,7 +158,9 @@ def test_samples_have_the_posterior_moments(n, noisy, no_dense):
         draws = posterior.sample(torch.Size([5000]))
         mean, covariance = Twin(model).posterior(queries)
     covariance = covariance + noisy * 0.1 * torch.eye(12)
-    white = torch.linalg.solve_triangular(torch.linalg.cholesky(covariance), (draws - mean).T, upper=False)
+    white = torch.linalg.solve_triangular(
+        torch.linalg.cholesky(covariance), (draws - mean).T, upper=False
+    )
     assert white.mean(-1).abs().max() < 0.06
     assert (white.cov() - torch.eye(12)).abs().max() < 0.08
 

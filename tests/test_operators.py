@@ -20,7 +20,9 @@ def hat_operator(batch, m, n=None):
 def evaluate(operator):
     if hasattr(operator, "noise"):
         return evaluate(operator.prior) + torch.diag_embed(operator.noise)
-    return operator.scale * dense_hat(operator.x1, operator.x2, operator.lengthscale).to(operator.dtype)
+    return operator.scale * dense_hat(operator.x1, operator.x2, operator.lengthscale).to(
+        operator.dtype
+    )
 
 
 class Fast:

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from .._errors import DeformationWarning
-from .constraints import GapInterval
+from .constraints import GapInterval, clears
 from .gaps import Rule, as_inputs, check_rule, column_bounds, lengthscale_bound
 
 
@@ -47,7 +47,8 @@ class BoundedKernel(Kernel):
             ValueError: If ``x`` is not finite or has fewer than two distinct points.
         """
         x = as_inputs(x)
-        self._bind(x if self.active_dims is None else x.index_select(-1, self.active_dims))
+        x = x if self.active_dims is None else x.index_select(-1, self.active_dims)
+        self._place(self._measure(x), honour=False)
         return self
 
     @property
@@ -55,11 +56,9 @@ class BoundedKernel(Kernel):
         constraint = self.raw_lengthscale_constraint
         return constraint if isinstance(constraint, GapInterval) else None
 
-    def _bind(self, x: Tensor) -> Extent:
-        """Set the bounds from inputs in the kernel's own coordinates."""
-        extent = self._extent(x, lengthscale_bound(x, self.rule, self.skip_outages))
-        self._place(extent, honour=False)
-        return extent
+    def _measure(self, x: Tensor) -> Extent:
+        """Measure inputs that are in the kernel's own coordinates, or raise."""
+        return self._extent(x, lengthscale_bound(x, self.rule, self.skip_outages))
 
     def _inputs(self, x1: Tensor, x2: Tensor, diag: bool) -> list[Tensor]:
         """Return ``forward``'s inputs in floating point, only one if they are the same."""
@@ -86,7 +85,9 @@ class BoundedKernel(Kernel):
 
     def _extent(self, x: Tensor, bound: Tensor) -> Extent:
         if self.ard_num_dims not in (None, x.size(-1)):
-            raise ValueError(f"ard_num_dims is {self.ard_num_dims}, but x has {x.size(-1)} columns.")
+            raise ValueError(
+                f"ard_num_dims is {self.ard_num_dims}, but x has {x.size(-1)} columns."
+            )
         span = (x.amax(-2) - x.amin(-2)).double()
         # In several dimensions, a start near the bound would leave most points without neighbours.
         start = 2 * bound if x.size(-1) == 1 else torch.maximum(2 * bound, span)
@@ -107,7 +108,7 @@ class BoundedKernel(Kernel):
         raw = self.raw_lengthscale.detach()
         current = interval.transform(raw.double())
         chosen = (raw != 0) | (interval.data_bound > 0)
-        keep = (chosen if honour else chosen & (current > extent.bound)) | (extent.bound == 0)
+        keep = (chosen if honour else chosen & clears(current, extent.bound)) | (extent.bound == 0)
         value = torch.where(keep, current, extent.start)
         self._warn_if_below(value, extent.bound)
         interval.place(extent.bound, extent.span, raw, value)
@@ -119,7 +120,9 @@ class BoundedKernel(Kernel):
         raw = self.raw_lengthscale
         value = torch.as_tensor(value, dtype=torch.float64, device=raw.device).detach()
         if not (value.isfinite() & (value > 0)).all():
-            raise ValueError(f"A lengthscale must be positive and finite, but got {value.tolist()}.")
+            raise ValueError(
+                f"A lengthscale must be positive and finite, but got {value.tolist()}."
+            )
         value = value.view_as(raw) if value.numel() == raw.numel() else value.expand_as(raw)
         self._warn_if_below(value, interval.data_bound)
         interval.admit(value)
@@ -128,12 +131,12 @@ class BoundedKernel(Kernel):
     def _lengthscale_closure(self, m: "BoundedKernel", v: Tensor) -> None:
         """Set a draw from the prior, as BoTorch's retries do; one below the bound counts from it."""
         if m._interval is not None:
-            v = torch.where(v > m._interval.data_bound, v, v + m._interval.data_bound)
+            v = torch.where(clears(v, m._interval.data_bound), v, v + m._interval.data_bound)
         m._set_lengthscale(v)
 
     @staticmethod
     def _warn_if_below(value: Tensor, bound: Tensor) -> None:
-        below = value <= bound
+        below = ~clears(value, bound)
         if below.any():
             warnings.warn(
                 f"The lengthscale {value[below][0]:g} does not exceed the bound {bound[below][0]:g} "
@@ -153,6 +156,14 @@ class BoundedKernel(Kernel):
                 "`lengthscale_constraint` as the saved one, or copy `lengthscale` itself."
             )
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def __call__(
+        self, x1: Tensor, x2: Tensor | None = None, diag: bool = False, **params: Any
+    ) -> Any:
+        if diag and 1 < x1.dim() < len(self.batch_shape) + 2:
+            # GPyTorch would take a batch of n diagonals for one n x n matrix.
+            x1 = x1[(None,) * (len(self.batch_shape) + 2 - x1.dim())]
+        return super().__call__(x1, x2, diag=diag, **params)
 
     def __getitem__(self, index: Any) -> Self:
         index = index if isinstance(index, tuple) else (index,)

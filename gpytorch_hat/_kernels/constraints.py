@@ -11,11 +11,40 @@ _HEADROOM = 1e3  # The upper bound on a lengthscale, in spans of the inputs.
 _UNBOUNDED = 1e30
 
 
-class LogInterval(Interval):
+class _Float64Interval(Interval):
+    """An interval whose buffers stay in float64 through every cast."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor]) -> "_Float64Interval":
+        for name, buffer in self._buffers.items():
+            moved = fn(buffer)
+            self._buffers[name] = moved if moved.dtype == buffer.dtype else buffer.to(moved.device)
+        return self
+
+
+class AffineInterval(_Float64Interval):
+    """The whole line, as ``centre + unit * raw``."""
+
+    centre: Tensor
+    unit: Tensor
+
+    def __init__(self, centre: Tensor, unit: Tensor) -> None:
+        super().__init__(-math.inf, math.inf)
+        self.register_buffer("centre", centre.double())
+        self.register_buffer("unit", unit.double())
+
+    def transform(self, tensor: Tensor) -> Tensor:
+        tensor = torch.as_tensor(tensor)
+        return (self.centre + self.unit * tensor).to(tensor.dtype)
+
+    def inverse_transform(self, transformed_tensor: Tensor) -> Tensor:
+        return (transformed_tensor - self.centre) / self.unit
+
+
+class LogInterval(_Float64Interval):
     """``lower + (upper - lower) * sigmoid(raw + offset)``, with raw zero at ``start``.
 
     Far below ``upper``, raw is ``log(value - lower)`` up to a constant, so an optimiser's steps
-    are the same in any unit. The buffers stay in float64 through every cast.
+    are the same in any unit.
     """
 
     offset: Tensor
@@ -44,14 +73,13 @@ class LogInterval(Interval):
         batched = self.lower_bound.dim() > 2
         yield from (None, None) if batched else (self.lower_bound, self.upper_bound)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor]) -> "LogInterval":
-        for name, buffer in self._buffers.items():
-            moved = fn(buffer)
-            self._buffers[name] = moved if moved.dtype == buffer.dtype else buffer.to(moved.device)
-        return self
-
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.lower_bound.min():.3E}, {self.upper_bound.max():.3E})"
+
+
+def clears(value: Tensor, bound: Tensor) -> Tensor:
+    """Whether a value exceeds a bound by more than rounding."""
+    return value > bound * (1 + 5e-7)
 
 
 class GapInterval(LogInterval):
@@ -81,5 +109,5 @@ class GapInterval(LogInterval):
 
     def admit(self, value: Tensor) -> None:
         """Widen the interval where ``value`` is not strictly inside it."""
-        self.lower_bound = torch.where(value > self.data_bound, self.data_bound, value / 2)
+        self.lower_bound = torch.where(clears(value, self.data_bound), self.data_bound, value / 2)
         self.upper_bound = torch.where(value < self.upper_bound, self.upper_bound, value * 2)

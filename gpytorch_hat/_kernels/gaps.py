@@ -25,12 +25,19 @@ class Gaps(NamedTuple):
         """For each gap, whether it is longer than random sampling at this rate would leave."""
         return self.widths > self.longest_regular
 
+    def outages(self) -> tuple[tuple[float, float], ...]:
+        """Return the start and stop of each outage."""
+        at = np.flatnonzero(self.is_outage)
+        return tuple(zip(self.points[at].tolist(), self.points[at + 1].tolist(), strict=True))
+
     def bound(self, rule: Rule) -> float:
         """Return the rule's bound, or zero if there is no gap."""
         widths = self.widths
         if rule == "nearest":
             widths = np.minimum(np.append(widths, np.inf), np.append(np.inf, widths))
-        largest = widths.max(initial=0.0, where=np.isfinite(widths) & (widths <= self.longest_regular))
+        largest = widths.max(
+            initial=0.0, where=np.isfinite(widths) & (widths <= self.longest_regular)
+        )
         return float(largest / 2 if rule == "covered" else largest)
 
 
@@ -55,7 +62,9 @@ def find_gaps(column: Tensor, skip_outages: bool) -> Gaps:
             f"{len(points):,}. Create the inputs in float64, or subtract their origin first."
         )
     fence = upper + (math.log(len(widths)) + 3) * (upper - lower)
-    return Gaps(points, widths, fence * 1.001 + min(rounding, upper / 2) if skip_outages else math.inf)
+    return Gaps(
+        points, widths, fence * 1.001 + min(rounding, upper / 2) if skip_outages else math.inf
+    )
 
 
 def check_rule(rule: str) -> None:

@@ -39,7 +39,12 @@ class HatKernel(BoundedKernel):
     """
 
     def forward(
-        self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **params: Any
+        self,
+        x1: Tensor,
+        x2: Tensor,
+        diag: bool = False,
+        last_dim_is_batch: bool = False,
+        **params: Any,
     ) -> Tensor | LinearOperator:
         inputs = self._inputs(x1, x2, diag)
         lengthscale = self.lengthscale.to(torch.promote_types(self.raw_lengthscale.dtype, x1.dtype))

@@ -8,10 +8,11 @@ from gpytorch.distributions import MultivariateNormal
 from gpytorch.lazy import LazyEvaluatedKernelTensor
 from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrategy
 from linear_operator.operators import LinearOperator, ZeroLinearOperator
+from linear_operator.utils.errors import NanError
 from torch import Tensor
 
 from .._errors import require_finite
-from .._linalg.factors import Factor
+from .._linalg.factors import DENSE_LIMIT, Factor, SparseFactor
 from .._operators.exact import NoisyLinearOperator
 from .._operators.memo import Memo
 from .._operators.posterior import PosteriorLinearOperator
@@ -41,11 +42,19 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
             return mean, ZeroLinearOperator(*posterior.shape, dtype=mean.dtype, device=mean.device)
         return mean, posterior
 
+    @property
+    def has_quick_variances(self) -> bool:
+        """Whether variances at about as many points as there are observations are cheap."""
+        factor = self.training_data()[0].system().factor
+        return self.num_train <= DENSE_LIMIT or isinstance(factor, SparseFactor)
+
     def training_data(self) -> tuple[NoisyLinearOperator, Tensor]:
         """Return the noisy training covariance and the targets less their mean, as of now."""
         with torch.set_grad_enabled(torch.is_grad_enabled() and settings.detach_test_caches.off()):
             prior, mean = self.train_prior_dist.lazy_covariance_matrix, self.train_prior_dist.mean
-            if isinstance(prior, LazyEvaluatedKernelTensor):  # A new one, since it caches its value.
+            if isinstance(
+                prior, LazyEvaluatedKernelTensor
+            ):  # A new one, since it caches its value.
                 prior = LazyEvaluatedKernelTensor(
                     prior.x1, prior.x2, prior.kernel, prior.last_dim_is_batch, **prior.params
                 ).evaluate_kernel()
@@ -62,6 +71,8 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
                 noise = torch.where(missing, _MISSING * train.diagonal().detach().double(), noise)
                 residual = residual.masked_fill(missing, 0.0)
             advice = 'Leave those rows out, or predict under `observation_nan_policy("mask")`.'
+            if not residual.detach().sum().isfinite() and not mean.isfinite().all():
+                raise NanError("The prior mean is not finite; has the optimiser diverged?")
             require_finite(residual, "The training targets", advice)
             train = NoisyLinearOperator(train.prior, noise, self._factor)
             return train if torch.is_grad_enabled() else train.detach(), residual

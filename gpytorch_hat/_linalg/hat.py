@@ -26,7 +26,9 @@ def hat_matmul(rows: Tensor, columns: Tensor, lengthscale: Tensor, rhs: Tensor) 
     Shapes are ``(*b, m, 1)``, ``(*b, n, 1)``, ``(*b, 1, 1)`` and ``(*b, n, c)``, broadcast over ``b``.
     """
     dims = max(tensor.dim() for tensor in (rows, columns, lengthscale, rhs))
-    rows, x, lengthscale, rhs = (t[(None,) * (dims - t.dim())] for t in (rows, columns, lengthscale, rhs))
+    rows, x, lengthscale, rhs = (
+        t[(None,) * (dims - t.dim())] for t in (rows, columns, lengthscale, rhs)
+    )
     if not bool((x[..., 1:, :] >= x[..., :-1, :]).all()):
         x, order = x.sort(-2)
         rhs = _take(rhs, order)
@@ -51,7 +53,10 @@ def hat_matmul(rows: Tensor, columns: Tensor, lengthscale: Tensor, rhs: Tensor) 
         return about_cells + shift
 
     centre = rows.detach()
-    first, last = _rank(fixed, _reach(centre, -length), False), _rank(fixed, _reach(centre, length), True)
+    first, last = (
+        _rank(fixed, _reach(centre, -length), False),
+        _rank(fixed, _reach(centre, length), True),
+    )
     below = moments(first, _rank(fixed, centre, False))
     above = moments(_rank(fixed, centre, True), last)
     return _take(mass, last) - _take(mass, first) + (below - above) / lengthscale

@@ -154,7 +154,11 @@ class NoisyLinearOperator(ExactLinearOperator):
 
     def to_dense(self) -> Tensor:
         large = self.size(-1) >= _WORTH_A_WARNING
-        if large and settings.fast_computations.log_prob.off() and self.prior.sparse_sources(self.noise):
+        if (
+            large
+            and settings.fast_computations.log_prob.off()
+            and self.prior.sparse_sources(self.noise)
+        ):
             self._require_memory(_DENSE_BY_SETTINGS)
             warnings.warn(_DENSE_BY_SETTINGS, PerformanceWarning, stacklevel=2)
         return self._dense()

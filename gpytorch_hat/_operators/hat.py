@@ -124,7 +124,9 @@ class HatLinearOperator(ExactLinearOperator):
         inputs = [self.x1[batch_indices][..., row_index, :]]
         if not (self.is_symmetric and same_index(row_index, col_index)):
             inputs.append(self.x2[batch_indices][..., col_index, :])
-        return HatLinearOperator(self.scale[batch_indices], self.lengthscale[batch_indices], *inputs)
+        return HatLinearOperator(
+            self.scale[batch_indices], self.lengthscale[batch_indices], *inputs
+        )
 
     def _expand_batch(self, batch_shape: torch.Size) -> "HatLinearOperator":
         if batch_shape == self.batch_shape:

@@ -102,7 +102,9 @@ class PosteriorLinearOperator(ExactLinearOperator):
 
     def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> LinearOperator:
         train = self.train._getitem(slice(None), slice(None), *batch_indices)
-        return PosteriorLinearOperator(self.prior._getitem(row_index, col_index, *batch_indices), train)
+        return PosteriorLinearOperator(
+            self.prior._getitem(row_index, col_index, *batch_indices), train
+        )
 
     def _get_indices(self, row_index: Tensor, col_index: Tensor, *batch_indices: Tensor) -> Tensor:
         (rows, row_index), (columns, col_index) = (

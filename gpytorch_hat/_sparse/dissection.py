@@ -112,7 +112,9 @@ def _best_ring_cut(
 
 
 @subroutine
-def _cut_along(window: Ints, runs: Ints, bottom: int, top: int, spare: Ints) -> tuple[int, int, int]:
+def _cut_along(
+    window: Ints, runs: Ints, bottom: int, top: int, spare: Ints
+) -> tuple[int, int, int]:
     """Replace a box by its two parts on either side of the middle of a long, central run.
 
     Returns the first run of the later part, the new top, and the edges of the earlier part.

@@ -134,7 +134,12 @@ def _fill_precision(
             weight[e], chords[a] = min(1.0 / noise[a], _SHORT_CIRCUIT), e
             e += 1
         b, b_leaves = _event(x, length, i, j)
-        ends[e, 0], ends[e, 1], window[e, 0], window[e, 1] = 2 * a + a_leaves, 2 * b + b_leaves, i, j
+        ends[e, 0], ends[e, 1], window[e, 0], window[e, 1] = (
+            2 * a + a_leaves,
+            2 * b + b_leaves,
+            i,
+            j,
+        )
         weight[e] = min(1.0 / _share(x, length, a, a_leaves, b, b_leaves), _SHORT_CIRCUIT)
         e += 1
         a, a_leaves = b, b_leaves

@@ -1,0 +1,1 @@
+"""Ways to tell a good fit from a bad one, for any ``ExactGP``."""

@@ -1,0 +1,139 @@
+"""Definitions 3 and 4 of the paper, for noisy data."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from gpytorch.lazy import LazyEvaluatedKernelTensor
+from gpytorch.models import ExactGP
+from torch import Tensor
+
+from .._exact_gp import hyperparameters
+from .._kernels.gaps import find_gaps
+from .._kernels.hat import HatKernel
+from .replica import Replica, replicate
+from .report import DeformationReport, Status
+from .search import SAMPLE, Search, search_box, search_line
+
+_COMPLETE = 1e-12  # A margin that is zero, up to rounding.
+_POOR_FIT = 0.75  # The training error from which a fit no longer follows the observations.
+_NO_FIT = 0.95  # The unexplained share of the targets' variance from which it explains nothing.
+
+
+def deformation(
+    model: ExactGP, threshold: float = 0.05, skip_outages: bool = True
+) -> DeformationReport:
+    """Report whether the posterior returns to the prior between the observations.
+
+    A model is *deformed* if somewhere in the range of its inputs the posterior variance is at
+    least ``1 - threshold`` of the prior's although it follows the observations, and
+    *completely deformed* if the two are equal. If it does not follow them, it is *underfit*.
+    The model, its mode and the random state are left as they were.
+
+    For a 1-D hat the peak is exact within the 300 gaps whose midpoints are worst. For other
+    kernels, and over the bounding box of several dimensions, it is the worst point found.
+
+    Args:
+        model: Any ``ExactGP``, in either mode. Rows whose target is NaN are left out.
+        threshold: The margin ``1 - posterior / prior`` at or below which a fit is deformed.
+        skip_outages: In one dimension, whether unusually long gaps are listed, not searched.
+
+    Raises:
+        ValueError: If the training data are not finite or their shapes do not agree.
+    """
+    check_threshold(threshold)
+    with replicate(model) as replica:
+        x = replica.inputs[0].expand(*replica.batch, -1, -1)
+        members = x.reshape(-1, *x.shape[-2:])
+        if x.size(-1) == 1:
+            gaps = [find_gaps(member[:, 0], skip_outages) for member in members]
+            outages = [member.outages() for member in gaps]
+            thorough = replica.is_exact and replica.model.prediction_strategy.has_quick_variances
+            lengths = _hat_lengthscales(replica)
+            searches = [search_line(*pair, thorough) for pair in zip(gaps, lengths, strict=True)]
+        else:
+            outages = [()] * len(members)
+            boxes = members.double().numpy(force=True)
+            searches = [search_box(box.min(0), box.max(0)) for box in boxes]
+        points, ratios = _run(searches, replica)
+        errors, unexplained = _training_errors(replica)
+        values = hyperparameters(replica.model)
+
+    reports = []
+    for k, peak in enumerate(ratios.argmax(-1)):
+        ratio, location = float(ratios[k, peak]), points[k, peak].tolist()
+        report = DeformationReport(
+            status=_status(1 - ratio, threshold, errors[k], unexplained[k]),
+            ratio=ratio,
+            location=location[0] if len(location) == 1 else tuple(location),
+            fraction=float(np.mean(1 - ratios[k, :SAMPLE] <= max(threshold, _COMPLETE))),
+            training_error=errors[k],
+            outages=outages[k],
+            threshold=threshold,
+            hyperparameters=values,
+        )
+        reports.append(report)
+    worst = max(reports, key=lambda report: (report.status != "ok", report.ratio))
+    return replace(worst, members=tuple(reports)) if replica.batch else worst
+
+
+def check_threshold(threshold: float) -> None:
+    """Raise a ``ValueError`` for a threshold that is not a share."""
+    if not 0 <= threshold < 1:
+        raise ValueError(f"threshold is a share of the prior variance in [0, 1), not {threshold}.")
+
+
+def _status(margin: float, threshold: float, error: float, unexplained: float) -> Status:
+    if margin > max(threshold, _COMPLETE):
+        return "underfit" if unexplained > _NO_FIT else "ok"
+    if error > _POOR_FIT:
+        return "underfit"
+    return "deformed" if margin > _COMPLETE else "completely_deformed"
+
+
+def _run(searches: list[Search], replica: Replica) -> tuple[np.ndarray, np.ndarray]:
+    """Run the searches side by side; return all their points and ratios, a row for each."""
+    wanted, points, ratios = [next(search) for search in searches], [], []
+    while True:
+        count = max(map(len, wanted))
+        points.append(np.stack([np.pad(x, ((0, count - len(x)), (0, 0)), "edge") for x in wanted]))
+        before, after = replica.variances(
+            torch.from_numpy(points[-1]).view(*replica.batch, count, -1)
+        )
+        ratio = torch.where(before > 0, after.double() / before, 0).amax(-1).clamp(0, 1)
+        ratios.append(ratio.view(-1, count).numpy(force=True))
+        try:
+            rows = zip(searches, wanted, ratios[-1], strict=True)
+            wanted = [search.send(row[: len(x)]) for search, x, row in rows]
+        except StopIteration:
+            return np.concatenate(points, 1), np.concatenate(ratios, 1)
+
+
+def _training_errors(replica: Replica) -> tuple[list[float], list[float]]:
+    """Return each member's relative training error, and its unexplained share of variance."""
+    before, after = replica.means()
+    targets = replica.targets.double()
+
+    def energy(centre: Tensor) -> Tensor:
+        return (targets - centre).square().sum((-2, -1)).expand(replica.batch).flatten()
+
+    residual, spread = energy(after), energy(targets.mean(-2, keepdim=True))
+    errors = (residual / energy(before)).nan_to_num(0).sqrt()
+    return errors.tolist(), torch.where(spread > 0, residual / spread, 0).tolist()
+
+
+def _hat_lengthscales(replica: Replica) -> list[list[float]]:
+    """Return each member's hat lengthscales in the user's unit, undoing an affine transform."""
+    x = replica.inputs[0].double()
+    covariance = replica.model.prediction_strategy.train_prior_dist.lazy_covariance_matrix
+    seen = covariance.x1[..., :1] if isinstance(covariance, LazyEvaluatedKernelTensor) else x
+    unit = ((x.amax(-2) - x.amin(-2)) / (seen.amax(-2) - seen.amin(-2))).nan_to_num(1, 1)
+    hats = [module for module in replica.model.modules() if isinstance(module, HatKernel)]
+    count = replica.batch.numel()
+    members: list[list[float]] = [[] for _ in range(count)]
+    for hat in hats:
+        lengths = (hat.lengthscale[..., 0, 0] * unit[..., 0]).flatten().tolist()
+        for k, member in enumerate(members):
+            # A kernel's batch may stand for tasks; then all its lengthscales serve every member.
+            member += [lengths[k]] if len(lengths) == count else lengths
+    return members

@@ -1,0 +1,103 @@
+"""A private copy of a model, to predict from while the original is being trained."""
+
+import contextlib
+import copy
+import warnings
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from gpytorch import settings
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.models import ExactGP
+from torch import Tensor
+
+from .._errors import DeformationWarning
+from .._exact_gp import exact_settings, observed_rows, prior, require_exact_gp
+from .._kernels.strategy import ExactPredictionStrategy
+
+_BLOCK = 1024  # Queries at a time for other kernels, whose test covariance is dense.
+
+
+class Moments(NamedTuple):
+    """A quantity before and after conditioning, each of shape ``(*batch, m, tasks)``."""
+
+    prior: Tensor
+    posterior: Tensor
+
+
+class Replica:
+    """A model in eval mode that takes inputs as its user holds them. See ``replicate``."""
+
+    def __init__(self, model: ExactGP, as_training: bool) -> None:
+        self.model = model
+        self.inputs, targets = model.train_inputs, model.train_targets
+        if as_training:  # The next step would do this, and so set the bounds and input transforms.
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", DeformationWarning)
+                prior(model).lazy_covariance_matrix.evaluate_kernel()
+        model.eval()
+        with settings.skip_posterior_variances():
+            first = self._call([x[..., :1, :] for x in self.inputs])
+        self.batch = first.batch_shape
+        self.targets = targets if len(first.event_shape) > 1 else targets.unsqueeze(-1)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether predictions take the package's own route."""
+        return isinstance(self.model.prediction_strategy, ExactPredictionStrategy)
+
+    def means(self, x: Tensor | None = None) -> Moments:
+        """Return the means at ``x``, or else at the training inputs."""
+        with settings.skip_posterior_variances():
+            return self._moments(self.inputs if x is None else self._complete(x), variance=False)
+
+    def variances(self, x: Tensor) -> Moments:
+        """Return the variances at ``x``, without the floor that GPyTorch puts under them."""
+        return self._moments(self._complete(x), variance=True)
+
+    def _moments(self, inputs: tuple[Tensor, ...], variance: bool) -> Moments:
+        def evaluate(block: tuple[Tensor, ...]) -> Tensor:
+            output = self._call(block)
+            values = output.lazy_covariance_matrix.diagonal() if variance else output.loc
+            rows = block[0].size(-2)
+            if getattr(output, "_interleaved", True):  # Multitask outputs come in two orders.
+                return values.unflatten(-1, (rows, -1)).expand(*self.batch, -1, -1)
+            return values.unflatten(-1, (-1, rows)).mT.expand(*self.batch, -1, -1)
+
+        size = max(1, inputs[0].size(-2)) if self.is_exact else _BLOCK
+        blocks = list(zip(*(x.split(size, -2) for x in inputs), strict=True))
+        with settings.prior_mode():
+            before = torch.cat([evaluate(block) for block in blocks], -2)
+        return Moments(before, torch.cat([evaluate(block) for block in blocks], -2))
+
+    def _call(self, inputs: tuple[Tensor, ...] | list[Tensor]) -> MultivariateNormal:
+        # BoTorch's models leave their input transform to the caller in eval mode.
+        transform = getattr(self.model, "transform_inputs", lambda x: x)
+        return self.model(transform(inputs[0]), *inputs[1:])
+
+    def _complete(self, x: Tensor) -> tuple[Tensor, ...]:
+        """Add any further inputs of the model, such as a task index, from the nearest row."""
+        first, *others = self.inputs
+        x = x.to(first.device, first.dtype if first.is_floating_point() else torch.float64)
+        if not others:
+            return (x,)
+        nearest = torch.cdist(x, first.to(x)).argmin(-1, keepdim=True)
+        return x, *(
+            other.expand(*self.batch, -1, -1).take_along_dim(nearest, -2) for other in others
+        )
+
+
+@contextlib.contextmanager
+def replicate(model: ExactGP) -> Iterator[Replica]:
+    """Copy a model, less its rows without a target, leaving it and the random state untouched."""
+    require_exact_gp(model)
+    data = (*model.train_inputs, model.train_targets)
+    devices = [data[0].device] if data[0].is_cuda else []
+    with torch.no_grad(), torch.random.fork_rng(devices), exact_settings():
+        twin = copy.deepcopy(model, {id(tensor): tensor.detach() for tensor in data})
+        twin.train()  # BoTorch's models show their untransformed inputs only in this mode.
+        for child in twin.children():  # An input transform must not learn where it would not have.
+            child.train(model.training)
+        with observed_rows(twin):
+            yield Replica(twin, model.training)

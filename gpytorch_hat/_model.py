@@ -1,0 +1,98 @@
+"""A ready-made model for one series."""
+
+from typing import Any
+
+import torch
+from gpytorch import settings
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.kernels import ScaleKernel
+from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood, Likelihood
+from gpytorch.means import ConstantMean
+from gpytorch.models import ExactGP
+from torch import Tensor
+
+from ._fitting.variances import spread
+from ._kernels.constraints import AffineInterval, LogInterval
+from ._kernels.hat import HatKernel
+from ._series import Series, as_numbers, clean_series
+
+_LEAST_NOISE = 1e-10  # As a share of the targets' variance.
+_MOST_VARIANCE = 1e12
+
+
+class HatGP(ExactGP):
+    """An ``ExactGP`` with a constant mean, a scaled :class:`HatKernel` and Gaussian noise.
+
+    It works in float64 and in the units of ``x`` and ``y``; its raw parameters carry no unit.
+    Rows whose ``y`` is NaN are left out. If all rows that share an input are identical, they
+    count as copies of one record, since they would otherwise prove that there is no noise.
+
+    Args:
+        x: Inputs of shape ``(n,)`` or ``(n, d)``, in any order: a tensor, array, list or Series.
+            Datetimes are counted in seconds since 1970, in UTC if they have a time zone.
+        y: Targets of shape ``(n,)``.
+        noise: The known noise variance, one for all rows or one for each. By default it is learned.
+
+    Raises:
+        ValueError: If ``x`` is not finite, the shapes do not agree, or fewer than two distinct
+            inputs have a target.
+
+    Example:
+        >>> from gpytorch_hat import fit
+        >>> x = torch.linspace(0, 20, 100)
+        >>> model = HatGP(x, x.sin())
+        >>> fit(model).deformation.status
+        'ok'
+        >>> round(model([1.5]).mean.item(), 1)
+        1.0
+    """
+
+    def __init__(self, x: Series, y: Series, *, noise: Series | float | None = None) -> None:
+        inputs, targets, known = clean_series(x, y, noise)
+        deviation = torch.tensor(spread(targets.numpy(force=True)).item(), dtype=torch.float64)
+        variance = deviation.square()
+        super().__init__(inputs, targets, _likelihood(known, variance))
+        self.mean_module = ConstantMean(
+            constant_constraint=AffineInterval(targets.mean(), deviation)
+        )
+        hat = HatKernel(ard_num_dims=inputs.size(-1)).initialize_from_data(inputs)
+        self.covar_module = ScaleKernel(
+            hat, outputscale_constraint=_variance_interval(variance, 0, 1)
+        )
+        self.to(inputs.device, torch.float64)
+
+    def __call__(self, x: Series, **kwargs: Any) -> MultivariateNormal:
+        """Return the prior in training mode, and the posterior of the latent function in eval mode."""
+        return super().__call__(as_numbers(x, "x").to(self.train_targets.device), **kwargs)
+
+    def forward(self, x: Tensor) -> MultivariateNormal:
+        x = x.unsqueeze(-1) if x.dim() == 1 else x
+        return _ExactNormal(self.mean_module(x), self.covar_module(x))
+
+
+class _ExactNormal(MultivariateNormal):
+    """A normal distribution that no global setting makes dense, and whose variance has no floor."""
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        with settings.fast_computations(log_prob=True):
+            return super().log_prob(value)
+
+    @property
+    def variance(self) -> Tensor:
+        # GPyTorch rounds up to 1e-10, which is not small in every unit.
+        return self.lazy_covariance_matrix.diagonal().clamp_min(0).expand(self.loc.shape)
+
+
+def _variance_interval(variance: Tensor, least: float, start: float) -> LogInterval:
+    return LogInterval(least * variance, _MOST_VARIANCE * variance, start * variance)
+
+
+def _likelihood(known: Tensor | None, variance: Tensor) -> Likelihood:
+    if known is None:
+        return GaussianLikelihood(noise_constraint=_variance_interval(variance, _LEAST_NOISE, 0.1))
+    if known.dim() == 0:  # Unlike a fixed vector, this also serves new points.
+        likelihood = GaussianLikelihood(noise_constraint=_variance_interval(known, 0, 1))
+        return likelihood.requires_grad_(False)
+    likelihood = FixedNoiseGaussianLikelihood(torch.ones_like(known))
+    likelihood.noise_covar.noise = known  # The constructor would round it up to 1e-6.
+    return likelihood

@@ -1,0 +1,214 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from gpytorch.constraints import Interval
+from gpytorch.kernels import RBFKernel, ScaleKernel
+from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
+from gpytorch.priors import LogNormalPrior
+from helpers import Tutorial, Twin, assert_close, dense_hat, layout, wave
+
+from gpytorch_hat import (
+    DeformationMonitor,
+    DeformationWarning,
+    HatGP,
+    HatKernel,
+    fit,
+    lengthscale_bound,
+)
+
+
+def brute_force(x, y):
+    """The best log likelihood over 500 lengthscales and 120 noise ratios, by eigendecomposition."""
+    n, best = len(x), -np.inf
+    ratios = torch.logspace(-8, 3, 120, dtype=torch.float64).unsqueeze(-1)
+    for length in np.geomspace(lengthscale_bound(x).item() * 1.0001, 2 * np.ptp(x.numpy()), 500):
+        values, vectors = torch.linalg.eigh(
+            dense_hat(x[:, None], x[:, None], x.new_tensor([[length]]))
+        )
+        u, v, spectrum = y @ vectors, vectors.sum(0), values.clamp_min(0) + ratios
+        uu, uv, vv = ((a * b / spectrum).sum(-1) for a, b in ((u, u), (u, v), (v, v)))
+        scale = (uu - uv**2 / vv) / n
+        best = max(
+            best, (-0.5 * (spectrum.log().sum(-1) + n * (2 * np.pi * np.e * scale).log())).max()
+        )
+    return best.item()
+
+
+def lengthscale(model):
+    return model.covar_module.base_kernel.lengthscale
+
+
+@pytest.mark.parametrize("name", ["grid", "unsorted", "repeated", "bursty", "log", "unix"])
+def test_the_scan_finds_the_best_peak(name):
+    x = layout(name, 120)
+    y = wave(x) + torch.sin(x * 0.9)
+    model = Tutorial(x, y)
+    result = fit(model)
+    assert not model.training
+    assert result.log_likelihood == pytest.approx(Twin(model).log_likelihood().item())
+    assert result.log_likelihood > brute_force(x, y) - 1
+
+
+def test_a_needle_at_a_long_lag_is_found(no_dense):
+    n, lag = 6000, 1237
+    path = torch.randn(n + lag, dtype=torch.float64).cumsum(0)
+    model = HatGP(torch.arange(n), path[lag:] - path[:n] + 0.1 * torch.randn(n))
+    fit(model)
+    assert lengthscale(model).item() == pytest.approx(lag, abs=0.1)
+
+
+@pytest.mark.parametrize("method", ["scan", "lbfgs", "adam"])
+def test_units_and_order_do_not_matter(method):
+    x = layout("random", 80)
+    y, order = wave(x), torch.randperm(80)
+    plain = HatGP(x, y)
+    other = HatGP(1.7e9 + 3600 * x[order], 1e-9 * (y[order] + 1e3))
+    first, second = fit(plain, method), fit(other, method)
+    assert first.deformation.status == "ok"
+    assert second.log_likelihood + 80 * np.log(1e-9) == pytest.approx(
+        first.log_likelihood, abs=0.02
+    )
+    queries = torch.linspace(5, 70, 9, dtype=torch.float64)
+    expected, actual = plain(queries), other(1.7e9 + 3600 * queries)
+    assert_close(actual.mean * 1e9 - 1e3, expected.mean, 0.01)
+    assert_close(actual.variance * 1e18, expected.variance, 0.01)
+
+
+def test_a_users_model_in_large_units_needs_no_start():
+    x = layout("grid", 80)
+    y = wave(x)
+    large = fit(Tutorial(x * 1e4, 5e3 * y + 1e6))
+    assert large.log_likelihood + 80 * np.log(5e3) == pytest.approx(
+        fit(HatGP(x, y)).log_likelihood, abs=0.02
+    )
+
+
+def test_float32():
+    x = layout("random", 400)
+    y = wave(x)
+    single = fit(Tutorial(x.float(), y.float()))
+    assert single.log_likelihood == pytest.approx(fit(Tutorial(x, y)).log_likelihood, abs=0.5)
+
+
+def test_missing_targets_with_fixed_noise():
+    x = layout("random", 60)
+    y, noise = wave(x), 0.05 + 0.1 * torch.rand(60, dtype=torch.float64)
+    y[10:14] = torch.nan
+    seen = ~y.isnan()
+    model = Tutorial(x, y, likelihood=FixedNoiseGaussianLikelihood(noise))
+    clean = Tutorial(x[seen], y[seen], likelihood=FixedNoiseGaussianLikelihood(noise[seen]))
+    assert fit(model).log_likelihood == pytest.approx(fit(clean).log_likelihood)
+    assert len(model.train_targets) == len(model.likelihood.noise) == 60
+
+
+def test_members_of_a_batch_get_their_own_optima():
+    x = torch.stack([layout("random", 70), 100 * layout("grid", 70)])
+    y = torch.stack([wave(x[0]), 30 * wave(x[1] / 40)])
+    model = Tutorial(x.unsqueeze(-1), y, batch=[2])
+    result = fit(model)
+    alone = [fit(Tutorial(*pair)).log_likelihood for pair in zip(x, y, strict=True)]
+    assert Twin(model).log_likelihood().tolist() == pytest.approx(alone, abs=0.3)
+    assert len(result.deformation.members) == 2
+
+
+def test_several_dimensions():
+    x = torch.rand(80, 2, dtype=torch.float64)
+    model = HatGP(x, torch.sin(9 * x[:, 0]) + 0.05 * torch.randn(80))
+    fit(model)
+    relevant, irrelevant = lengthscale(model).flatten()
+    assert irrelevant > 10 * relevant
+
+
+def test_constraints_priors_and_frozen_parameters_are_respected():
+    x = layout("grid", 60)
+    y = wave(x)
+    boxed = Tutorial(x, y, ScaleKernel(HatKernel(lengthscale_constraint=Interval(1.2, 1.6))))
+    assert fit(boxed).bound_binds
+    assert lengthscale(boxed).item() == pytest.approx(1.6, rel=0.01)
+
+    prior = LogNormalPrior(np.log(30.0), 0.001)
+    pulled = Tutorial(x, y, ScaleKernel(HatKernel(lengthscale_prior=prior)))
+    assert not fit(pulled).bound_binds
+    assert lengthscale(pulled).item() == pytest.approx(30, rel=0.01)
+
+    frozen = Tutorial(x, y)
+    frozen.covar_module.base_kernel.requires_grad_(False).lengthscale = 4.2
+    fit(frozen)
+    assert lengthscale(frozen).item() == pytest.approx(4.2)
+
+
+def test_bounds_follow_new_training_data():
+    x = layout("grid", 60)
+    model = Tutorial(x, wave(x))
+    before = fit(model)
+    model.set_train_data(x * 1e6)
+    assert fit(model).log_likelihood == pytest.approx(before.log_likelihood, abs=0.02)
+
+
+def test_another_kernel_is_climbed():
+    x = layout("grid", 60)
+    model = Tutorial(x, wave(x), ScaleKernel(RBFKernel()))
+    assert fit(model).deformation.status == "ok"
+    assert 3 < lengthscale(model) < 12
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
+def test_an_interrupted_fit_keeps_its_best_state(error):
+    x = layout("grid", 60)
+    values = []
+
+    class Failing(Tutorial):
+        def forward(self, x):
+            if torch.is_grad_enabled():
+                if len(values) == 40:
+                    raise error
+                values.append(Twin(self).log_likelihood().item())
+            return super().forward(x)
+
+    model = Failing(x, wave(x))
+    with pytest.raises(error):
+        fit(model)
+    assert max(values) > values[-1]
+    assert Twin(model).log_likelihood().item() == pytest.approx(max(values))
+
+
+def test_the_monitor_can_stop_a_fit():
+    x = layout("grid", 60)
+    model = Tutorial(x, wave(x), ScaleKernel(HatKernel(lengthscale_constraint=Interval(0.1, 0.3))))
+    monitor = DeformationMonitor(model, every=1, stop=True)
+    with pytest.warns(DeformationWarning):
+        result = fit(model, "adam", callback=monitor)
+    assert result.stopped
+    assert len(monitor.history) == 1
+    assert "stopped" in str(result)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda x, y: (x * 0, y), "two distinct points"),
+        (lambda x, y: (x / x, y), "inputs must be finite"),
+        (lambda x, y: (x, y / 0), "targets must be finite"),
+        (lambda x, y: (x, y * torch.nan), "Every training target is NaN"),
+        (lambda x, y: (x, y[1:]), r"targets have shape \(8,\)"),
+    ],
+)
+def test_bad_data_leave_the_model_as_it_was(spoil, cause):
+    x = layout("grid", 9)
+    model = Tutorial(*spoil(x, wave(x))).eval()
+    state = copy.deepcopy(model.state_dict())
+    with pytest.raises(ValueError, match=cause):
+        fit(model)
+    assert not model.training
+    assert_close(model.state_dict(), state, 0)
+
+
+def test_a_quick_fit_is_silent_and_uses_no_randomness(capsys):
+    x = layout("grid", 20)
+    model = HatGP(x, wave(x))
+    state = torch.get_rng_state()
+    fit(model, "lbfgs")
+    assert capsys.readouterr() == ("", "")
+    assert torch.equal(state, torch.get_rng_state())

@@ -1,0 +1,72 @@
+import numpy as np
+import pytest
+import torch
+from helpers import LAYOUTS, dense_hat, layout
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.sparse.csgraph import connected_components
+
+from gpytorch_hat import DeformationWarning, HatKernel, lengthscale_bound
+
+
+@pytest.mark.parametrize(("rule", "expected"), [("connected", 9), ("covered", 4.5), ("nearest", 1)])
+def test_rules(rule, expected):
+    assert lengthscale_bound([10, 0, 11, 1], rule).tolist() == [expected]
+
+
+@given(name=st.sampled_from(LAYOUTS), n=st.integers(12, 80), seed=st.integers(0, 1000))
+def test_the_bound_is_where_the_matrix_becomes_connected(name, n, seed):
+    torch.manual_seed(seed)
+    x = layout(name, n).unsqueeze(-1)
+    bound = lengthscale_bound(x, skip_outages=False).view(1, 1)
+    parts = [connected_components(dense_hat(x, x, bound * k).numpy() > 0)[0] for k in (1, 1 + 1e-9)]
+    assert parts[0] > 1 == parts[1]
+
+
+@given(name=st.sampled_from(LAYOUTS), log_unit=st.integers(-9, 9), seed=st.integers(0, 1000))
+def test_order_repeats_and_units_do_not_matter(name, log_unit, seed):
+    torch.manual_seed(seed)
+    x = layout(name, 60)
+    messy = torch.cat([x, x[:40], x[:40] + 1e-12])[torch.randperm(140)] * 10.0**log_unit
+    expected = lengthscale_bound(x).item() * 10.0**log_unit
+    assert lengthscale_bound(messy).item() == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_an_outage_does_not_set_the_bound(dtype):
+    x = torch.cat([torch.arange(100), 500 + torch.arange(100)]).to(dtype) / 10
+    assert lengthscale_bound(x).item() == pytest.approx(0.1, rel=1e-3)
+    assert lengthscale_bound(x, skip_outages=False).item() == pytest.approx(40.1)
+
+
+def test_random_sampling_rarely_has_an_outage():
+    x = torch.rand(400, 200, 1, dtype=torch.float64)
+    bounds = lengthscale_bound(x)
+    assert bounds.shape == (400, 1)
+    assert (bounds == lengthscale_bound(x, skip_outages=False)).double().mean() > 0.97
+
+
+def test_integer_timestamps_are_exact():
+    assert lengthscale_bound(1_700_000_000 + 60 * np.arange(200)).item() == 60
+
+
+def test_float32_timestamps_are_named_as_the_cause():
+    x = (1.7e9 + 60 * torch.arange(200.0).double()).float()
+    with pytest.raises(ValueError, match="float32 has lost the gaps"):
+        lengthscale_bound(x)
+    with pytest.warns(DeformationWarning, match="float32 has lost the gaps"):
+        HatKernel()(x).to_dense()
+
+
+@pytest.mark.parametrize(
+    ("x", "cause"),
+    [([], "shape"), ([1.0], "two distinct"), ([2.0, 2.0], "two distinct"), ([0, np.nan], "finite")],
+)
+def test_bad_inputs(x, cause):
+    with pytest.raises(ValueError, match=cause):
+        lengthscale_bound(x)
+
+
+def test_an_unknown_rule():
+    with pytest.raises(ValueError, match="rule must be one of"):
+        HatKernel(rule="widest")

@@ -1,0 +1,48 @@
+"""What a fresh process sees. `import botorch` changes linear_operator's defaults for good."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+
+def run(code):
+    command = [sys.executable, "-c", code]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parent)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_a_small_fit_imports_no_compiler_and_no_botorch():
+    output = run("""
+import sys, torch
+from gpytorch_hat import HatGP, fit
+x = torch.arange(200.0)
+model = HatGP(x, (x / 9).sin())
+fit(model, "lbfgs")
+model(torch.rand(5000)).sample()
+print({"numba", "botorch", "matplotlib"} & set(sys.modules))
+""")
+    assert output == "set()\n"
+
+
+def test_after_importing_botorch():
+    output = run("""
+import botorch, gpytorch, pytest, torch
+from helpers import Tutorial, layout, log_likelihood, wave
+from gpytorch_hat import HatGP, fit
+
+x = layout("random", 200_000)
+y = wave(x)
+assert log_likelihood(HatGP(x, y)).isfinite()
+with pytest.raises(MemoryError, match=r"320.0 GB.*fast_computations.log_prob=True"):
+    log_likelihood(Tutorial(x, y))
+
+model = Tutorial(x[:1200], y[:1200])
+with pytest.warns(Warning, match=r"fast_computations.log_prob=True"):
+    dense = log_likelihood(model)
+torch.linalg.cholesky_ex = None
+with gpytorch.settings.fast_computations(log_prob=True):
+    torch.testing.assert_close(log_likelihood(model), dense)
+print(fit(model, "lbfgs").deformation.status)
+""")
+    assert output == "ok\n"

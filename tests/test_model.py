@@ -1,0 +1,111 @@
+import copy
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from helpers import assert_close, assert_matches_twin, layout, log_likelihood, wave
+from linear_operator.utils.errors import NotPSDError
+
+from gpytorch_hat import HatGP, fit
+
+TIMES = pd.Series(pd.date_range("2024-03-30", periods=50, freq="h"))
+SECONDS = 1711756800 + 3600 * np.arange(50)
+COUNTS = np.arange(50) * 7 % 23
+
+
+@pytest.mark.parametrize("noise", [None, 0.1, "each"])
+@pytest.mark.parametrize("n", [40, 500])
+def test_against_the_twin(n, noise):
+    x = layout("unsorted", n)
+    noise = 0.1 + torch.rand(n) if noise == "each" else noise
+    model = HatGP(x, wave(x), noise=noise)
+    assert_matches_twin(model, x[:30] + 0.3)
+    if noise is not None:
+        fit(model, "lbfgs")
+        assert_close(model.likelihood.noise, torch.as_tensor(noise).reshape(-1), 1e-7)
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        SECONDS.tolist(),
+        SECONDS[::-1].copy()[::-1],
+        torch.tensor(SECONDS).unsqueeze(-1),
+        pd.Series(SECONDS, dtype="Int64"),
+        TIMES,
+        pd.DatetimeIndex(TIMES),
+        TIMES.to_numpy().astype("datetime64[s]"),
+        TIMES.dt.tz_localize("UTC").dt.tz_convert("Europe/Paris"),
+    ],
+)
+def test_the_forms_of_one_series_give_one_answer(x):
+    y = pd.Series(COUNTS, dtype="Int64")
+    y[7] = pd.NA
+    kept = np.arange(50) != 7
+    expected = HatGP(SECONDS[kept].astype(float), COUNTS[kept].astype(float)).eval()(SECONDS[5:9])
+    actual = HatGP(x, y).eval()(x[5:9])
+    assert_close((actual.mean, actual.variance), (expected.mean, expected.variance), 0)
+
+
+def test_copies_of_a_record_count_once_but_true_repeats_stay():
+    x = layout("grid", 30)
+    y = wave(x)
+    doubled = HatGP(torch.cat([x, x[:9]]), torch.cat([y, y[:9]]))
+    assert log_likelihood(doubled) == log_likelihood(HatGP(x, y))
+    assert len(HatGP(torch.cat([x, x[:9]]), torch.cat([y, y[:8], y[:1]])).train_targets) == 39
+
+
+def test_constant_targets_and_two_points():
+    flat = HatGP(np.arange(20), np.full(20, 3.0))
+    assert np.isfinite(fit(flat).log_likelihood)
+    assert flat([4.5]).mean.item() == pytest.approx(3)
+    assert np.isfinite(fit(HatGP([0, 1], [2, 5])).log_likelihood)
+
+
+def test_no_noise_interpolates_unless_the_data_contradict_themselves():
+    x = layout("random", 400)
+    y = wave(x)
+    model = HatGP(x, y, noise=0)
+    fit(model, "lbfgs")
+    assert_close(model(x[:50]).mean, y[:50])
+    assert model(x[:50]).variance.max() < 1e-10
+    with pytest.raises(NotPSDError, match="Repeated inputs need noise"):
+        fit(HatGP([0, 1, 1], [0, 1, 2], noise=0))
+
+
+def test_saving():
+    x = layout("random", 400)
+    y = 100 * wave(x)
+    model = HatGP(x, y)
+    fit(model, "lbfgs")
+    expected, fresh = model(x[:9] + 0.5), HatGP(x, y).eval()
+    fresh.load_state_dict(model.state_dict())
+    for other in (fresh, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        actual = other(x[:9] + 0.5)
+        assert_close((actual.mean, actual.variance), (expected.mean, expected.variance), 0)
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "noise", "cause"),
+    [
+        ([0, 1, 2], [0, 1], None, r"they have \(3,\) and \(2,\)"),
+        ([0, np.nan, 2], [0, 1, 2], None, r"x must be finite.*index \(1,\)"),
+        ([0, 1, 2], [0, 1, np.inf], None, "y must be finite"),
+        ([0, 1], [np.nan, np.nan], None, "no value"),
+        ([], [], None, "no value"),
+        ([1, 1, 2], [0, 1, np.nan], None, "two distinct points"),
+        ([0, 1, 2], [0, 1, 2], [1, 1], "1 or 3 variances"),
+        ([0, 1, 2], [0, 1, 2], -1, "one is -1"),
+        (np.float32(1.7e9 + 60 * np.arange(50)), COUNTS, None, "float32 has lost the gaps"),
+    ],
+)
+def test_bad_input(x, y, noise, cause):
+    with pytest.raises(ValueError, match=cause):
+        HatGP(x, y, noise=noise)
+
+
+def test_text_is_refused():
+    with pytest.raises(TypeError, match="x must hold numbers"):
+        HatGP(["Monday", "Tuesday"], [1, 2])
