@@ -7,6 +7,11 @@ from ._errors import DeformationWarning
 from ._fitting.fit import FitResult, fit
 from ._kernels.gaps import lengthscale_bound
 from ._kernels.hat import HatKernel
+from ._kernels.parametric import FeatureKernel, WienerKernel
+from ._kernels.periodic import PeriodicHatKernel
+from ._kernels.sum import SumKernel
+from ._kernels.wendland import WendlandKernel
+from ._diagnostics.components import Component, Components, components
 from ._model import HatGP
 
 __all__ = [
@@ -17,6 +22,6 @@ __all__ = [
     "HatGP",
     "HatKernel",
     "deformation",
-    "fit",
+    "fit", "FeatureKernel", "WienerKernel", "PeriodicHatKernel", "SumKernel", "WendlandKernel", "Component", "Components", "components",
     "lengthscale_bound",
 ]

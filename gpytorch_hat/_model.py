@@ -14,7 +14,9 @@ from torch import Tensor
 from ._fitting.variances import spread
 from ._kernels.constraints import AffineInterval, LogInterval
 from ._kernels.hat import HatKernel
-from ._series import Series, as_numbers, clean_series
+from ._kernels.sum import SumKernel
+from ._seasons import seasonal_kernel
+from ._series import Series, as_numbers, as_periods, clean_series
 
 _LEAST_NOISE = 1e-10  # As a share of the targets' variance.
 _MOST_VARIANCE = 1e12
@@ -31,6 +33,9 @@ class HatGP(ExactGP):
         x: Inputs of shape ``(n,)`` or ``(n, d)``, in any order: a tensor, array, list or Series.
             Datetimes are counted in seconds since 1970, in UTC if they have a time zone.
         y: Targets of shape ``(n,)``.
+        periods: The lengths of seasons, in the unit of ``x``; timedeltas if it holds datetimes.
+            Each adds a scaled :class:`PeriodicHatKernel`, with a knot at every phase if the times
+            lie on a grid of up to 2,500 phases, and otherwise with up to 256 knots.
         noise: The known noise variance, one for all rows or one for each. By default it is learned.
 
     Raises:
@@ -47,8 +52,13 @@ class HatGP(ExactGP):
         1.0
     """
 
-    def __init__(self, x: Series, y: Series, *, noise: Series | float | None = None) -> None:
+    def __init__(
+        self, x: Series, y: Series, periods: Series = (), *, noise: Series | float | None = None
+    ) -> None:
         inputs, targets, known = clean_series(x, y, noise)
+        lengths = as_periods(periods, x)
+        if lengths and inputs.size(-1) > 1:
+            raise ValueError(f"periods need one input column, but x has {inputs.size(-1)}.")
         deviation = torch.tensor(spread(targets.numpy(force=True)).item(), dtype=torch.float64)
         variance = deviation.square()
         super().__init__(inputs, targets, _likelihood(known, variance))
@@ -56,9 +66,13 @@ class HatGP(ExactGP):
             constant_constraint=AffineInterval(targets.mean(), deviation)
         )
         hat = HatKernel(ard_num_dims=inputs.size(-1)).initialize_from_data(inputs)
-        self.covar_module = ScaleKernel(
-            hat, outputscale_constraint=_variance_interval(variance, 0, 1)
-        )
+        kernels = [hat, *(seasonal_kernel(inputs[:, 0], period) for period in lengths)]
+        start = 1 / len(kernels)
+        terms = [
+            ScaleKernel(kernel, outputscale_constraint=_variance_interval(variance, 0, start))
+            for kernel in kernels
+        ]
+        self.covar_module = SumKernel(*terms) if lengths else terms[0]
         self.to(inputs.device, torch.float64)
 
     def __call__(self, x: Series, **kwargs: Any) -> MultivariateNormal:

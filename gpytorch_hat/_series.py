@@ -1,5 +1,6 @@
 """A series as people hold it, turned into float64 tensors."""
 
+from datetime import datetime, timedelta
 from typing import Any
 
 import numpy as np
@@ -18,14 +19,32 @@ def as_numbers(values: Any, name: str) -> Tensor:
     if isinstance(values, Tensor):
         return torch.atleast_1d(values.double())
     try:
-        array = values if hasattr(values, "dtype") else np.asarray(values)
-        if array.dtype.kind == "M":
-            array = np.asarray(array, dtype="datetime64[us]") - np.datetime64(0, "s")
-        if array.dtype.kind == "m":
-            array = np.asarray(array) / np.timedelta64(1, "s")
-        return torch.from_numpy(np.array(array, dtype=np.float64, order="C", ndmin=1))
+        kind = _kind(values)
+        if kind == "M":
+            values = np.asarray(values, dtype="datetime64[us]") - np.datetime64(0, "s")
+        if kind in "mM":
+            values = np.asarray(values) / np.timedelta64(1, "s")
+        return torch.from_numpy(np.array(values, dtype=np.float64, order="C", ndmin=1))
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must hold numbers or datetime64 values: {error}") from error
+
+
+def as_periods(periods: Any, x: Series) -> list[float]:
+    """Convert periods to the unit that ``as_numbers`` gives ``x``."""
+    items = list(periods) if np.ndim(periods) else [periods]
+    are_times = [isinstance(item, timedelta | np.timedelta64) for item in items]
+    if any(is_time != (_kind(x) in "mM") for is_time in are_times):
+        raise TypeError("periods must be timedeltas if x holds times, and numbers if it holds numbers.")
+    return as_numbers(np.array(items, "timedelta64[us]" if any(are_times) else float), "periods").tolist()
+
+
+def _kind(values: Any) -> str:
+    """Return NumPy's letter for the kind of the values."""
+    if isinstance(values, Tensor):
+        return "f"
+    if isinstance(values, list | tuple) and values and isinstance(values[0], datetime):
+        return "M"
+    return (values if hasattr(values, "dtype") else np.asarray(values)).dtype.kind
 
 
 def clean_series(

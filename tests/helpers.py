@@ -127,3 +127,40 @@ def assert_matches_twin(model, queries, kernel=None, tolerance=1e-8):
         variance = covariance.diagonal(dim1=-2, dim2=-1)
         assert_close(posterior.variance, variance.expand_as(mean), tolerance)
         assert_close(posterior.covariance_matrix, covariance, tolerance)
+
+
+def formula(kernel):
+    """Return `k(a, b)` for a tree of kernels, with the package's own written out from their definitions."""
+
+    def circle(a, b):
+        apart = torch.remainder(a - b.mT + kernel.period / 2, kernel.period) - kernel.period / 2
+        return torch.relu(1 - apart.abs() / kernel.lengthscale)
+
+    def selected(a, b):
+        if isinstance(kernel, ScaleKernel):
+            return kernel.outputscale[..., None, None] * formula(kernel.base_kernel)(a, b)
+        if hasattr(kernel, "kernels"):
+            combine = math.prod if isinstance(kernel, gpytorch.kernels.ProductKernel) else sum
+            return combine(formula(part)(a, b) for part in kernel.kernels)
+        if not type(kernel).__module__.startswith("gpytorch_hat"):
+            return kernel(a, b).to_dense()
+        if kernel.active_dims is not None:
+            a, b = a[..., kernel.active_dims], b[..., kernel.active_dims]
+        if isinstance(kernel, HatKernel):
+            return dense_hat(a, b, kernel.lengthscale)
+        if hasattr(kernel, "features"):
+            return kernel.features(a) @ kernel.features(b).mT
+        if not hasattr(kernel, "period"):
+            return ((a - kernel.origin).abs() + (b - kernel.origin).abs().mT - (a - b.mT).abs()) / 2
+        if kernel.knots is None:
+            return circle(a, b)
+        step = kernel.period / kernel.knots
+        knots = kernel.origin + step * torch.arange(kernel.knots, dtype=torch.float64).unsqueeze(-1)
+
+        def tents(x):
+            apart = torch.remainder(x - knots.T + kernel.period / 2, kernel.period)
+            return torch.relu(1 - (apart - kernel.period / 2).abs() / step)
+
+        return tents(a) @ circle(knots, knots) @ tents(b).mT
+
+    return selected

@@ -7,7 +7,7 @@ import torch
 from helpers import dense_hat
 from linear_operator.test import linear_operator_test_case as suites
 
-from gpytorch_hat._operators.hat import HatLinearOperator
+from gpytorch_hat._operators.terms import HatLinearOperator
 
 
 def hat_operator(batch, m, n=None):
@@ -20,7 +20,7 @@ def hat_operator(batch, m, n=None):
 def evaluate(operator):
     if hasattr(operator, "noise"):
         return evaluate(operator.prior) + torch.diag_embed(operator.noise)
-    return operator.scale * dense_hat(operator.x1, operator.x2, operator.lengthscale).to(
+    return operator.scale * dense_hat(operator.x1, operator.x2, operator.parameter).to(
         operator.dtype
     )
 
@@ -30,8 +30,8 @@ class Fast:
 
     def setUp(self):
         super().setUp()
-        for name in ("DENSE_LIMIT", "_SMALL_PRODUCT"):
-            self.enterContext(patch(f"gpytorch_hat._operators.hat.{name}", 0))
+        for name in ("exact.DENSE_LIMIT", "pointwise.DENSE_LIMIT", "pointwise._SMALL_PRODUCT"):
+            self.enterContext(patch(f"gpytorch_hat._operators.{name}", 0))
 
 
 class TestHat(suites.LinearOperatorTestCase, unittest.TestCase):

@@ -30,7 +30,7 @@ def deformation(
     *completely deformed* if the two are equal. If it does not follow them, it is *underfit*.
     The model, its mode and the random state are left as they were.
 
-    For a 1-D hat the peak is exact within the 300 gaps whose midpoints are worst. For other
+    For a 1-D hat the peak is exact within the 32 or more gaps whose midpoints are worst. For other
     kernels, and over the bounding box of several dimensions, it is the worst point found.
 
     Args:
@@ -48,7 +48,7 @@ def deformation(
         if x.size(-1) == 1:
             gaps = [find_gaps(member[:, 0], skip_outages) for member in members]
             outages = [member.outages() for member in gaps]
-            thorough = replica.is_exact and replica.model.prediction_strategy.has_quick_variances
+            thorough = replica.is_exact and replica.model.prediction_strategy.sweeps_variances
             lengths = _hat_lengthscales(replica)
             searches = [search_line(*pair, thorough) for pair in zip(gaps, lengths, strict=True)]
         else:

@@ -15,6 +15,7 @@ from torch import Tensor
 from .._errors import DeformationWarning
 from .._exact_gp import exact_settings, observed_rows, prior, require_exact_gp
 from .._kernels.strategy import ExactPredictionStrategy
+from .._series import Series, as_numbers
 
 _BLOCK = 1024  # Queries at a time for other kernels, whose test covariance is dense.
 
@@ -47,12 +48,17 @@ class Replica:
         """Whether predictions take the package's own route."""
         return isinstance(self.model.prediction_strategy, ExactPredictionStrategy)
 
-    def means(self, x: Tensor | None = None) -> Moments:
+    def prior(self, x: Series) -> MultivariateNormal:
+        """Return the prior at ``x``."""
+        with settings.prior_mode():
+            return self._call(self._complete(x))
+
+    def means(self, x: Series | None = None) -> Moments:
         """Return the means at ``x``, or else at the training inputs."""
         with settings.skip_posterior_variances():
             return self._moments(self.inputs if x is None else self._complete(x), variance=False)
 
-    def variances(self, x: Tensor) -> Moments:
+    def variances(self, x: Series) -> Moments:
         """Return the variances at ``x``, without the floor that GPyTorch puts under them."""
         return self._moments(self._complete(x), variance=True)
 
@@ -76,9 +82,11 @@ class Replica:
         transform = getattr(self.model, "transform_inputs", lambda x: x)
         return self.model(transform(inputs[0]), *inputs[1:])
 
-    def _complete(self, x: Tensor) -> tuple[Tensor, ...]:
+    def _complete(self, x: Series) -> tuple[Tensor, ...]:
         """Add any further inputs of the model, such as a task index, from the nearest row."""
         first, *others = self.inputs
+        x = as_numbers(x, "x")
+        x = x.unsqueeze(-1) if x.dim() == 1 else x
         x = x.to(first.device, first.dtype if first.is_floating_point() else torch.float64)
         if not others:
             return (x,)

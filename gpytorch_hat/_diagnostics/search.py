@@ -44,7 +44,7 @@ def search_line(gaps: Gaps, lengthscales: Sequence[float], thorough: bool) -> Se
     if lengthscales:
         kinks = np.concatenate([gaps.points + sign * l for l in lengthscales for sign in (-1, 1)])  # noqa: E741
         kinks = kinks[_within(kinks, starts, stops)]
-        kinks = kinks if thorough else kinks[:: 1 + len(kinks) // SAMPLE]
+        kinks = kinks if thorough else kinks[:: 1 + len(kinks) // (4 * SAMPLE)]
     else:
         kinks = np.linspace(starts, stops, 5).ravel()
     edges = np.unique(np.concatenate([starts, stops, kinks]))

@@ -137,7 +137,7 @@ def _search(
     leaders = [step]
     for k, (column, low, high, lags) in enumerate(lengthscales if method == "scan" else ()):
         scan = Scan(objective, column, lags)
-        scan.run(leaders[0], low, high, max(_FEWEST_CELLS, _CELLS // len(columns)))
+        scan.run(leaders[0], low, high, _CELLS if lags else max(_FEWEST_CELLS, _CELLS // len(columns) ** 2))
         leaders, widths[:, k] = scan.leaders(_POLISHED), scan.width
 
     # A peak may be a kink, where a joint run stalls; the last run therefore holds the lengthscales.

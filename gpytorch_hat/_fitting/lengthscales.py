@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._exact_gp import prior
 from .._kernels.bounded import BoundedKernel, Extent
+from .._kernels.hat import HatKernel
 from .lags import Lags
 from .objective import Objective
 
@@ -56,7 +57,8 @@ def free_lengthscales(bounds: list[Bound], objective: Objective) -> list[Lengths
         bound, span = (t.reshape(coordinates.rows, -1).numpy(force=True) for t in extent[:2])
         lags = []
         if (
-            x.size(-1) == 1
+            isinstance(kernel, HatKernel)
+            and x.size(-1) == 1
             and x.numel() in (targets.shape[-1], targets.size)
             and x.size(-2) == targets.shape[-1]
         ):

@@ -2,15 +2,17 @@
 
 import copy
 import warnings
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import torch
-from gpytorch.kernels import Kernel
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from .._errors import DeformationWarning
+from .._operators.pointwise import KernelOperator
+from .base import ExactKernel, floating
 from .constraints import GapInterval, clears
 from .gaps import Rule, as_inputs, check_rule, column_bounds, lengthscale_bound
 
@@ -23,7 +25,7 @@ class Extent(NamedTuple):
     start: Tensor
 
 
-class BoundedKernel(Kernel):
+class BoundedKernel(ExactKernel):
     """A kernel that sets its ``GapInterval`` from the first inputs that it is trained on."""
 
     has_lengthscale = True
@@ -58,25 +60,29 @@ class BoundedKernel(Kernel):
 
     def _measure(self, x: Tensor) -> Extent:
         """Measure inputs that are in the kernel's own coordinates, or raise."""
+        x = self._gap_points(x)
         return self._extent(x, lengthscale_bound(x, self.rule, self.skip_outages))
 
-    def _inputs(self, x1: Tensor, x2: Tensor, diag: bool) -> list[Tensor]:
-        """Return ``forward``'s inputs in floating point, only one if they are the same."""
-        same = x1 is x2 or torch.equal(x1, x2)
-        if same and self.training and not diag:
-            self._observe(x1.detach())
-        # Equal tensors that are not one tensor still need their own gradients.
-        apart = x1 is not x2 and (x1.requires_grad or x2.requires_grad)
-        inputs = [x1] if same and not apart else [x1, x2]
-        return [x if x.is_floating_point() else x.double() for x in inputs]
+    def operator(self, inputs: list[Tensor]) -> KernelOperator:
+        one = self._one(inputs[0])
+        return self._operator(one, self.lengthscale.to(one.dtype), [floating(x) for x in inputs])
 
-    def _observe(self, x: Tensor) -> None:
+    @abstractmethod
+    def _operator(self, one: Tensor, lengthscale: Tensor, inputs: list[Tensor]) -> KernelOperator:
+        """Build the matrix, with ``one`` for its scale."""
+
+    def _gap_points(self, x: Tensor) -> Tensor:
+        """Return the points whose gaps bound the lengthscale."""
+        return x
+
+    def observe(self, x: Tensor) -> None:
         """Set the bounds if this is the first training evaluation that has a gap to offer."""
         unset = self._interval is not None and not self._interval.data_bound.any()
         if self._recorded is not None:
             self._recorded.append(x)
         elif unset and x.numel() and x.isfinite().all():  # The operator reports bad inputs on use.
             try:
+                x = self._gap_points(x)
                 extent = self._extent(x, column_bounds(x, self.rule, self.skip_outages))
             except ValueError as error:
                 warnings.warn(str(error), DeformationWarning, stacklevel=2)
@@ -156,14 +162,6 @@ class BoundedKernel(Kernel):
                 "`lengthscale_constraint` as the saved one, or copy `lengthscale` itself."
             )
         super()._load_from_state_dict(state_dict, prefix, *args)
-
-    def __call__(
-        self, x1: Tensor, x2: Tensor | None = None, diag: bool = False, **params: Any
-    ) -> Any:
-        if diag and 1 < x1.dim() < len(self.batch_shape) + 2:
-            # GPyTorch would take a batch of n diagonals for one n x n matrix.
-            x1 = x1[(None,) * (len(self.batch_shape) + 2 - x1.dim())]
-        return super().__call__(x1, x2, diag=diag, **params)
 
     def __getitem__(self, index: Any) -> Self:
         index = index if isinstance(index, tuple) else (index,)

@@ -1,14 +1,9 @@
 """The hat kernel."""
 
-from typing import Any
-
-import torch
-from linear_operator.operators import LinearOperator
 from torch import Tensor
 
-from .._operators.hat import HatLinearOperator
+from .._operators.terms import HatLinearOperator
 from .bounded import BoundedKernel
-from .strategy import ExactPredictionStrategy
 
 
 class HatKernel(BoundedKernel):
@@ -31,6 +26,7 @@ class HatKernel(BoundedKernel):
             the bounds from the data.
 
     Example:
+        >>> import torch
         >>> x = torch.tensor([0.0, 1.0, 3.0])
         >>> HatKernel()(x).to_dense()  # The lengthscale starts at twice the bound.
         tensor([[1.0000, 0.7500, 0.2500],
@@ -38,20 +34,9 @@ class HatKernel(BoundedKernel):
                 [0.2500, 0.5000, 1.0000]], grad_fn=<MulBackward0>)
     """
 
-    def forward(
-        self,
-        x1: Tensor,
-        x2: Tensor,
-        diag: bool = False,
-        last_dim_is_batch: bool = False,
-        **params: Any,
-    ) -> Tensor | LinearOperator:
-        inputs = self._inputs(x1, x2, diag)
-        lengthscale = self.lengthscale.to(torch.promote_types(self.raw_lengthscale.dtype, x1.dtype))
-        if last_dim_is_batch:
-            lengthscale, *inputs = (tensor.mT.unsqueeze(-1) for tensor in (lengthscale, *inputs))
-        operator = HatLinearOperator(lengthscale.new_ones(1, 1), lengthscale, *inputs)
-        return operator._diagonal() if diag else operator
+    def _operator(self, one: Tensor, lengthscale: Tensor, inputs: list[Tensor]) -> HatLinearOperator:
+        return HatLinearOperator(one, lengthscale, *inputs)
 
-    def prediction_strategy(self, *args: Any) -> ExactPredictionStrategy:
-        return ExactPredictionStrategy(*args)
+    def _per_column(self, inputs: list[Tensor]) -> HatLinearOperator:
+        scale, *args = self.operator(inputs)._args
+        return HatLinearOperator(scale.unsqueeze(-1), *(arg.mT.unsqueeze(-1) for arg in args))

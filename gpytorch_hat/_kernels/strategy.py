@@ -12,10 +12,11 @@ from linear_operator.utils.errors import NanError
 from torch import Tensor
 
 from .._errors import require_finite
-from .._linalg.factors import DENSE_LIMIT, Factor, SparseFactor
+from .._linalg.factors import Factor
 from .._operators.exact import NoisyLinearOperator
 from .._operators.memo import Memo
 from .._operators.posterior import PosteriorLinearOperator
+from .._operators.terms import PeriodicLinearOperator
 
 # A missing observation is one with this much more noise than signal: to float64, infinite.
 _MISSING = 1e40
@@ -43,18 +44,18 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
         return mean, posterior
 
     @property
-    def has_quick_variances(self) -> bool:
+    def sweeps_variances(self) -> bool:
         """Whether variances at about as many points as there are observations are cheap."""
-        factor = self.training_data()[0].system().factor
-        return self.num_train <= DENSE_LIMIT or isinstance(factor, SparseFactor)
+        train = self.training_data()[0]
+        # An exact periodic hat has other features at new points than at the observed ones.
+        periodic = any(isinstance(term, PeriodicLinearOperator) for term in train.prior.terms)
+        return train.has_one_hat() and not periodic
 
     def training_data(self) -> tuple[NoisyLinearOperator, Tensor]:
         """Return the noisy training covariance and the targets less their mean, as of now."""
         with torch.set_grad_enabled(torch.is_grad_enabled() and settings.detach_test_caches.off()):
             prior, mean = self.train_prior_dist.lazy_covariance_matrix, self.train_prior_dist.mean
-            if isinstance(
-                prior, LazyEvaluatedKernelTensor
-            ):  # A new one, since it caches its value.
+            if isinstance(prior, LazyEvaluatedKernelTensor):  # The old one caches its value.
                 prior = LazyEvaluatedKernelTensor(
                     prior.x1, prior.x2, prior.kernel, prior.last_dim_is_batch, **prior.params
                 ).evaluate_kernel()

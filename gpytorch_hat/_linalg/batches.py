@@ -15,7 +15,7 @@ def collapse(tensor: Tensor, batch_dims: int) -> Tensor:
 
 
 def fold(tensor: Tensor, batch: torch.Size) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """Turn ``(*b, n, c)`` into ``(*batch, n, c')``, moving the dimensions beyond ``batch`` to the columns.
+    """Turn ``(*b, n, c)`` into ``(*batch, n, c')``: dimensions beyond ``batch`` join the columns.
 
     Also returns the function that undoes this, for a result with any number of rows.
     """
@@ -32,4 +32,4 @@ def fold(tensor: Tensor, batch: torch.Size) -> tuple[Tensor, Callable[[Tensor], 
         shape = (*moved.shape[:rows], result.size(-2), *moved.shape[rows + 1 :])
         return result.reshape(shape).movedim(ends, extra)
 
-    return moved.reshape(*batch, tensor.size(-2), -1), unfold
+    return moved.reshape(*batch, tensor.size(-2), moved.shape[rows + 1 :].numel()), unfold

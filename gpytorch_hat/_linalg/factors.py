@@ -1,11 +1,13 @@
 """Factorisations of a batch of covariance matrices, in float64 and outside autograd."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from linear_operator.utils.errors import NotPSDError
 from torch import Tensor
+
+from .structure import Structure
 
 # Up to this many points a dense Cholesky is about as quick, and needs no compiler.
 DENSE_LIMIT = 300
@@ -25,7 +27,7 @@ class Factor(Protocol):
         """Return ``C^-1 rhs``."""
 
     def gradients(self, logdet_weight: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, ...]:
-        """Differentiate ``logdet_weight * logdet + tr(left^T C right)`` by what ``C`` was made of."""
+        """Differentiate ``logdet_weight * logdet + tr(left^T C right)`` by ``C``'s sources."""
 
 
 class DenseFactor:
@@ -52,19 +54,23 @@ class DenseFactor:
 
 
 class SparseFactor:
-    """The sparse factor of ``scale K + diag(noise)`` for a 1-D hat, computed on the host.
+    """The sparse factor of a structured covariance plus ``diag(noise)``, computed on the host."""
 
-    ``x`` and ``noise`` have shape ``(*batch, n)``; ``lengthscale`` and ``scale`` have ``batch``.
-    """
+    def __init__(self, structure: Structure, noise: Tensor) -> None:
+        # Small problems never import Numba.
+        from .._sparse.factor import SeriesFactor
+        from .._sparse.terms import Features, Hat, Wiener
 
-    def __init__(self, x: Tensor, lengthscale: Tensor, scale: Tensor, noise: Tensor) -> None:
-        from .._sparse.factor import SeriesFactor  # Small problems never import Numba.
-
-        self._batch, self._device = scale.shape, scale.device
-        self._members = [
-            SeriesFactor(inputs, float(length), float(variance), diagonal, torch.get_num_threads())
-            for inputs, length, variance, diagonal in self._split(x, lengthscale, scale, noise)
-        ]
+        self._batch, self._device = noise.shape[:-1], noise.device
+        kinds = [{"hat": Hat, "wiener": Wiener}[term.kind] for term in structure.terms]
+        fields = [field for term in structure.terms for field in (term.parameter, term.scale)]
+        self._members = []
+        for x, diagonal, index, values, covariance, *numbers in self._split(
+            structure.x, noise, *structure.features, *fields
+        ):
+            pairs = np.reshape(numbers, (-1, 2)).tolist()
+            terms = [kind(*pair) for kind, pair in zip(kinds, pairs, strict=True)]
+            self._members.append(SeriesFactor(x, terms, Features(index, values, covariance), diagonal))
         self.logdet = self._join([member.logdet for member in self._members])
         if not self.logdet.isfinite().all():
             raise NotPSDError(_SINGULAR)
@@ -78,15 +84,15 @@ class SparseFactor:
         results = [member.gradients(float(weight), u, v) for member, (weight, u, v) in parts]
         return tuple(self._join(list(values)) for values in zip(*results, strict=True))
 
-    def variances(self, queries: Tensor) -> Tensor:
-        """Return the posterior variances at ``queries``, of shape ``(*batch, m)``."""
-        parts = zip(self._members, self._split(queries), strict=True)
+    def variances(self, queries: Tensor, index: Tensor, values: Tensor) -> Tensor:
+        """Return the posterior variances of the only hat at ``queries``, plus these features."""
+        parts = zip(self._members, self._split(queries, index, values), strict=True)
         return self._join([member.variances(*args) for member, args in parts])
 
     def _split(self, *tensors: Tensor) -> list[list[np.ndarray]]:
         arrays = [tensor.numpy(force=True) for tensor in tensors]
         return [[array[index] for array in arrays] for index in np.ndindex(self._batch)]
 
-    def _join(self, values: list[np.ndarray] | list[float]) -> Tensor:
+    def _join(self, values: list[Any]) -> Tensor:
         array = np.asarray(values[0])[None] if len(values) == 1 else np.stack(values)
         return torch.from_numpy(array.reshape((*self._batch, *array.shape[1:]))).to(self._device)

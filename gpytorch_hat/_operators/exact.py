@@ -13,7 +13,8 @@ from torch import Tensor
 
 from .._errors import require_finite, require_memory
 from .._linalg.batches import collapse
-from .._linalg.factors import DenseFactor, Factor
+from .._linalg.factors import DENSE_LIMIT, DenseFactor, Factor, SparseFactor
+from .._linalg.structure import Structure
 from .._linalg.system import System
 from .memo import Memo
 
@@ -32,13 +33,9 @@ class ExactLinearOperator(LinearOperator):
     operations expect; ``compact`` takes the repetition out again before any real work.
     """
 
-    def sparse_sources(self, noise: Tensor) -> tuple[Tensor, ...] | None:
-        """Return what ``sparse_factor`` needs for ``self + diag(noise)``, or None to go dense."""
+    def structure(self) -> Structure | None:
+        """Describe this operator to the sparse solver, or return None if only dense will do."""
         return None
-
-    def sparse_factor(self, *sources: Tensor) -> Factor:
-        """Factorise the matrix that ``sparse_sources`` described."""
-        raise NotImplementedError
 
     @cached_property
     def _float64(self) -> bool:
@@ -139,29 +136,37 @@ class NoisyLinearOperator(ExactLinearOperator):
         this = self.compact()
         if not (this.noise.detach().sum() >= 0):
             raise NanError("The noise variance is NaN or negative; has the optimiser diverged?")
-        sparse = this.prior.sparse_sources(this.noise)
-        sources = sparse or ()
-        if not sparse and this.requires_grad and torch.is_grad_enabled():
+        structure = this._sparse_structure()
+        sources: tuple[Tensor, ...] = ()
+        if structure:
+            sources = structure.sources(this.noise)
+        elif this.requires_grad and torch.is_grad_enabled():
             sources = (this._dense(),)
 
         def factorize() -> Factor:
-            if sparse:
-                return this.prior.sparse_factor(*sparse)
+            if structure:
+                return SparseFactor(structure, this.noise)
             return DenseFactor(sources[0] if sources else this._dense())
 
         factor = self.memo.get(this.representation(), factorize) if self.memo else factorize()
         return System(factor, sources)
 
     def to_dense(self) -> Tensor:
-        large = self.size(-1) >= _WORTH_A_WARNING
-        if (
-            large
-            and settings.fast_computations.log_prob.off()
-            and self.prior.sparse_sources(self.noise)
-        ):
+        by_settings = settings.fast_computations.log_prob.off()
+        if by_settings and self.size(-1) >= _WORTH_A_WARNING and self._sparse_structure():
             self._require_memory(_DENSE_BY_SETTINGS)
             warnings.warn(_DENSE_BY_SETTINGS, PerformanceWarning, stacklevel=2)
         return self._dense()
+
+    def has_one_hat(self) -> bool:
+        """Whether the sparse solver takes this operator, with a hat for its only graph term."""
+        structure = self._sparse_structure()
+        return structure is not None and [term.kind for term in structure.terms] == ["hat"]
+
+    def _sparse_structure(self) -> Structure | None:
+        n = self.size(-1)
+        structure = self.prior.structure() if n > DENSE_LIMIT else None
+        return structure if structure and 2 * structure.features.covariance.size(-1) <= n else None
 
     def _dense(self) -> Tensor:
         matrix = self.prior.to_dense()

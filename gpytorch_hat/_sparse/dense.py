@@ -4,12 +4,15 @@ A front has ``size`` nodes. The first ``kept`` outlive it; the others, its pivot
 eliminated from the last one down. Blocks are stored by rows, each ``padded(size)`` long.
 Pivot ``k``, whose edges to the nodes before it have weights ``w`` and sum ``d``, leaves
 ``w / sqrt(d)`` in row ``k - kept`` of ``factor`` and ``1 / sqrt(d)`` in ``scale``.
+
+The first ``passive`` nodes stand for columns that border the Laplacian. Their weights may
+have either sign and do not count towards ``d``.
 """
 
 import math
 
 from .jit import Floats, subroutine
-from .simd import LANES, fma, head, load, splat, store, total
+from .simd import LANES, between, fma, load, splat, store, total
 
 _PANEL = 32  # Pivots handled between two matrix products.
 _TILE = 4  # Rows of a product held in registers.
@@ -33,7 +36,7 @@ def dot(a: Floats, b: Floats, length: int) -> float:
     """Return the inner product of the first ``length`` entries."""
     partial = splat(0.0)
     for j in range(0, length, LANES):
-        partial = fma(load(a, j), head(load(b, j), length - j), partial)
+        partial = fma(load(a, j), between(load(b, j), 0, length - j), partial)
     return total(partial)
 
 
@@ -78,8 +81,8 @@ def _add_tile(
 
 
 @subroutine
-def eliminate(front: Floats, size: int, kept: int, factor: Floats, scale: Floats) -> None:
-    """Eliminate the pivots from the edge weights in the strict lower triangle of ``front``.
+def eliminate(front: Floats, size: int, kept: int, passive: int, factor: Floats, scale: Floats) -> None:
+    """Eliminate the pivots from the edge weights in the lower triangle of ``front``.
 
     Each diagonal entry is taken as the sum of its row's weights, so nothing is ever
     subtracted and the result is accurate however widely the weights differ.
@@ -92,18 +95,18 @@ def eliminate(front: Floats, size: int, kept: int, factor: Floats, scale: Floats
             _add_row(row, later[k:], ld, later, ld, stop - 1 - k, k)
             degree = splat(0.0)
             for j in range(0, k, LANES):
-                degree = fma(splat(1.0), head(load(row, j), k - j), degree)
+                degree = fma(splat(1.0), between(load(row, j), passive - j, k - j), degree)
             scale[k - kept] = root = 1.0 / math.sqrt(total(degree))
             for j in range(0, ld, LANES):
                 scaled = fma(splat(root), load(row, j), splat(0.0))
-                store(factor, (k - kept) * ld + j, head(scaled, k - j))
+                store(factor, (k - kept) * ld + j, between(scaled, 0, k - j))
         panel = factor[(start - kept) * ld :]
         for i in range(0, start, _TILE):
-            _add_tile(front[i * ld :], panel[i:], 1, ld, panel, ld, stop - start, i + _TILE - 1)
+            _add_tile(front[i * ld :], panel[i:], 1, ld, panel, ld, stop - start, i + _TILE)
 
 
 @subroutine
-def extend_resistances(front: Floats, size: int, kept: int, factor: Floats, scale: Floats) -> None:
+def extend_resistances(front: Floats, size: int, kept: int, passive: int, factor: Floats, scale: Floats) -> None:
     """Extend the effective resistances ``R`` among the kept nodes to the whole front.
 
     With ``p = w / d`` for pivot ``k``: ``R[k, i] = 1 / d + (p R)[i] - p R p / 2``. Unlike
@@ -126,6 +129,7 @@ def extend_resistances(front: Floats, size: int, kept: int, factor: Floats, scal
             _add_row(row[known:], weights, 1, front[known:], ld, k, k - known)
             shift = root * root * (1.0 - 0.5 * dot(weights, row, k))
             for j in range(0, k, LANES):
-                store(row, j, head(fma(splat(root), load(row, j), splat(shift)), k - j))
+                shifts = between(splat(shift), passive - j, LANES)
+                store(row, j, between(fma(splat(root), load(row, j), shifts), 0, k - j))
             for j in range(k):
                 front[j * ld + k] = row[j]

@@ -55,7 +55,7 @@ def _dissect(
 ) -> int:
     # `runs` is a stack of (start, stop) pairs, and the current box is `runs[bottom:top]`.
     # `pending` holds the boxes below it as (bottom, parent, edge count, is a whole cylinder).
-    box = waiting = placed = bottom = top = entered = np.int64(0)
+    box = waiting = placed = bottom = top = entered = 0
     for e in range(len(window)):
         if e == 0 or window[e, _LEFT] >= entered:
             runs[top, 0], entered = e, window[e, _ENTERED]

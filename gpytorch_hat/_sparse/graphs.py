@@ -16,7 +16,7 @@ _SHORT_CIRCUIT = 1e100
 
 
 def covariance_graph(x: Floats, length: float, scale: float, noise: Floats) -> tuple[Graph, Ints]:
-    """Return the graph whose Laplacian is ``B (scale K + diag(noise)) B^T``, and its noise edges.
+    """Return the graph of ``B (scale K + diag(noise)) B^T``, and its noise edges.
 
     ``B`` takes first differences. Node ``k`` is the gap before observation ``k``. A segment
     is an edge ``(i, j)`` that weighs ``scale`` times its share of ``length``, and observation ``k`` is an
@@ -24,7 +24,7 @@ def covariance_graph(x: Floats, length: float, scale: float, noise: Floats) -> t
     """
     ends, weight, window, observed = _allocate(len(x))
     count = _fill_covariance(x, length, scale, noise, ends, weight, window, observed)
-    return Graph(len(x) + 1, ends[:count], weight[:count], window[:count]), observed
+    return Graph(len(x), ends[:count], weight[:count], window[:count]), observed
 
 
 def precision_graph(x: Floats, length: float, noise: Floats) -> tuple[Graph, Ints]:
@@ -37,7 +37,7 @@ def precision_graph(x: Floats, length: float, noise: Floats) -> tuple[Graph, Int
     """
     ends, weight, window, chords = _allocate(len(x))
     _fill_precision(x, length, noise, ends, weight, window, chords)
-    return Graph(2 * len(x), ends, weight, window), chords
+    return Graph(2 * len(x) - 1, ends, weight, window), chords
 
 
 def _allocate(n: int) -> tuple[Ints, Floats, Ints, Ints]:
@@ -75,7 +75,7 @@ def _fill_covariance(
     window: Ints,
     observed: Ints,
 ) -> int:
-    i = j = e = a = a_leaves = np.int64(0)
+    i = j = e = a = a_leaves = 0
     for _ in range(2 * len(x) - 1):
         i, j = i + a_leaves, j + 1 - a_leaves
         if not a_leaves:
@@ -98,7 +98,7 @@ def pull_back(x: Floats, length: float, by_weight: Floats, by_x: Floats) -> tupl
     Adds those by ``x`` to ``by_x``, and returns those by ``length`` (at a kink, from the left)
     and by ``scale``. All but the last are still to be multiplied by ``scale``.
     """
-    i = j = e = a = a_leaves = np.int64(0)
+    i = j = e = a = a_leaves = 0
     by_length = by_scale = 0.0
     for _ in range(2 * len(x) - 1):
         e += 1 - a_leaves
@@ -126,7 +126,7 @@ def _fill_precision(
     chords: Ints,
 ) -> None:
     # Observation `k` enters at node `2 k` and leaves at node `2 k + 1`.
-    i = j = e = a = a_leaves = np.int64(0)
+    i = j = e = a = a_leaves = 0
     for _ in range(2 * len(x) - 1):
         i, j = i + a_leaves, j + 1 - a_leaves
         if not a_leaves:

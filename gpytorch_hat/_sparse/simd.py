@@ -80,15 +80,16 @@ def fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 @intrinsic
-def head(typing: Any, value: Any, count: Any) -> Any:
-    """Return ``value`` with all but its first ``count`` lanes set to zero."""
+def between(typing: Any, value: Any, start: Any, stop: Any) -> Any:
+    """Return ``value`` with the lanes before ``start``, and from ``stop`` on, set to zero."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         lanes = ir.VectorType(args[1].type, LANES)(list(range(LANES)))
-        keep = builder.icmp_signed("<", lanes, _broadcast(builder, args[1]))
-        return builder.select(keep, args[0], _DOUBLES(None))
+        begun = builder.icmp_signed(">=", lanes, _broadcast(builder, args[1]))
+        going = builder.icmp_signed("<", lanes, _broadcast(builder, args[2]))
+        return builder.select(builder.and_(begun, going), args[0], _DOUBLES(None))
 
-    return _vector(_vector, types.intp), emit
+    return _vector(_vector, types.intp, types.intp), emit
 
 
 @intrinsic

@@ -63,12 +63,13 @@ def factorize(
         for side in range(2 if tree.second[f] else 0):
             child = tree.second[f] if side else f + 1
             slot, child_ld = fronts.slot[fronts.start[child] :], dense.padded(fronts.size[child])
-            for i in range(1, fronts.kept[child]):
+            for i in range(fronts.kept[child]):
                 a, row = slot[i], work[at[child] + i * child_ld :]
-                for j in range(i):
+                for j in range(i + 1):
                     front[max(a, slot[j]) * ld + min(a, slot[j])] += row[j]
         factor = pivots.factor[pivots.factor_start[f] :]
-        dense.eliminate(front, size, fronts.kept[f], factor, pivots.scale[pivots.scale_start[f] :])
+        scale = pivots.scale[pivots.scale_start[f] :]
+        dense.eliminate(front, size, fronts.kept[f], fronts.passive[f], factor, scale)
 
 
 @routine
@@ -86,8 +87,8 @@ def resistances(
     for f in range(first, stop):
         front, size, kept = work[at[f] :], fronts.size[f], fronts.kept[f]
         ld = dense.padded(size)
-        dense.clear(front, size * ld)
-        if f:
+        if f:  # The caller has prepared the root.
+            dense.clear(front, size * ld)
             parent, slot = tree.parent[f], fronts.slot[fronts.start[f] :]
             parent_ld = dense.padded(fronts.size[parent])
             for i in range(kept):
@@ -95,7 +96,8 @@ def resistances(
                 for j in range(kept):
                     row[j] = source[slot[j]]
         factor = pivots.factor[pivots.factor_start[f] :]
-        dense.extend_resistances(front, size, kept, factor, pivots.scale[pivots.scale_start[f] :])
+        scale = pivots.scale[pivots.scale_start[f] :]
+        dense.extend_resistances(front, size, kept, fronts.passive[f], factor, scale)
         for i in range(tree.edge_start[f], tree.edge_start[f + 1]):
             out[tree.edges[i]] = front[fronts.corners[2 * i] * ld + fronts.corners[2 * i + 1]]
 
@@ -128,6 +130,8 @@ def substitute_up(
             for k in range(size - 1, kept - 1, -1):
                 values[c, nodes[k]] = value = (values[c, nodes[k]] + local[k]) * scale[k - kept]
                 dense.axpy(value, factor[(k - kept) * ld :], local, k)
+            for k in range(0 if f else kept):
+                values[c, nodes[k]] += local[k]
 
 
 @routine

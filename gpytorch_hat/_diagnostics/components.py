@@ -1,0 +1,103 @@
+"""The posterior of each term of a sum."""
+
+from dataclasses import dataclass
+
+import torch
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.kernels import Kernel
+from gpytorch.lazy import LazyEvaluatedKernelTensor
+from gpytorch.models import ExactGP
+from torch import Tensor
+
+from .._kernels.strategy import ExactPredictionStrategy
+from .._kernels.sum import split_terms
+from .._linalg.structure import Features
+from .._linalg.system import System
+from .._operators.pointwise import PointwiseOperator, SumKernelOperator
+from .._operators.posterior import PosteriorLinearOperator
+from .._operators.terms import DotLinearOperator, KnottedLinearOperator
+from .._series import Series
+from .replica import replicate
+
+_BLOCK = 2**22  # Entries of a dense block of features.
+
+
+@dataclass(frozen=True)
+class Component:
+    """The posterior of one term.
+
+    Attributes:
+        kernel: The term's kernel in the model, without its ``ScaleKernel``.
+        mean: The posterior mean at the given points, ``(*batch, m)``.
+        variance: The posterior variance there.
+        weight_mean: For features, the posterior mean of each one's weight, ``(*batch, r)``; for
+            a polynomial those are its monomials, lowest degree first, and for a season with
+            knots its values there. Otherwise None.
+        weight_covariance: The posterior covariance of those weights, or None.
+    """
+
+    kernel: Kernel
+    mean: Tensor
+    variance: Tensor
+    weight_mean: Tensor | None = None
+    weight_covariance: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Components:
+    """A posterior taken apart: its mean is ``prior_mean`` plus the means of all ``terms``.
+
+    The variances do not add up likewise, since given the data the terms are correlated.
+    """
+
+    prior_mean: Tensor
+    terms: tuple[Component, ...]
+
+
+def components(model: ExactGP, x: Series) -> Components:
+    """Return the exact posterior of each term of the model's kernel, in the order of the sum.
+
+    Args:
+        model: An ``ExactGP`` whose kernel is a :class:`SumKernel` or a stock sum; nested sums
+            are taken apart too. It is left as it was.
+        x: Points of shape ``(m,)`` or ``(*batch, m, d)``.
+
+    Raises:
+        TypeError: If the model's ``forward`` does not return a kernel's own output.
+    """
+    with replicate(model) as replica:
+        stock, test = replica.model.prediction_strategy, replica.prior(x)
+        lazies = [dist.lazy_covariance_matrix for dist in (stock.train_prior_dist, test)]
+        if not isinstance(lazies[0], LazyEvaluatedKernelTensor) or len(test.event_shape) > 1:
+            raise TypeError("components needs a single-task model that returns `kernel(x)` as it is.")
+        observed, asked = (split_terms(lazy.kernel, [lazy.x1]) for lazy in lazies)
+        total = SumKernelOperator(*(operator for _, operator in observed))
+        prior = MultivariateNormal(stock.train_prior_dist.mean, total)
+        strategy = ExactPredictionStrategy(stock.train_inputs, prior, stock.train_labels, stock.likelihood)
+        train, residual = strategy.training_data()
+        system, weights = train.system(), strategy.weights(train, residual)
+
+        originals = dict(zip(replica.model.modules(), model.modules(), strict=True))
+        terms = []
+        for k, (kernel, operator) in enumerate(asked):
+            posterior = PosteriorLinearOperator(operator, train, term=k)
+            mean = posterior.compact().cross()._matmul(weights).squeeze(-1)
+            if isinstance(operator, DotLinearOperator | KnottedLinearOperator):
+                moments = _feature_moments(total.terms[k], operator, system, weights)
+            else:
+                moments = (posterior.diagonal().clamp_min(0),)
+            terms.append(Component(originals[kernel], *(t.to(total.dtype) for t in (mean, *moments))))
+        return Components(test.mean, tuple(terms))
+
+
+def _feature_moments(
+    observed: PointwiseOperator, asked: PointwiseOperator, system: System, weights: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the variance at the queries, and the mean and covariance of the features' weights."""
+    train: Features = observed.compact().features()
+    test: Features = asked.compact().features()
+    prior = train.covariance
+    blocks = prior.split(max(1, _BLOCK // observed.size(-1)), -1)
+    explained = torch.cat([train.contract(system.solve(train.expand(block))) for block in blocks], -1)
+    covariance = prior - prior @ explained
+    return test.variances(covariance), (prior @ train.contract(weights)).squeeze(-1), covariance

@@ -1,0 +1,112 @@
+"""Sums that keep their terms' structure."""
+
+import itertools
+import math
+from collections import Counter
+from typing import Any
+
+import torch
+from gpytorch import settings
+from gpytorch.kernels import (
+    AdditiveKernel,
+    ConstantKernel,
+    Kernel,
+    LinearKernel,
+    PolynomialKernel,
+    ScaleKernel,
+)
+from torch import Tensor
+
+from .._operators.dense import AnyKernelOperator
+from .._operators.pointwise import PointwiseOperator, SumKernelOperator
+from .._operators.terms import DotLinearOperator
+from .base import ExactKernel, floating
+from .bounded import BoundedKernel
+
+_MOST_MONOMIALS = 200
+
+
+class SumKernel(ExactKernel, AdditiveKernel):
+    """A sum of kernels that is solved exactly, and sparsely where its terms allow.
+
+    The sparse solver takes 1-D hats and :class:`WienerKernel` on one column, with any of
+    ``ConstantKernel``, ``LinearKernel``, ``PolynomialKernel``, :class:`FeatureKernel` and
+    :class:`PeriodicHatKernel`, scaled or not, in any order. With any other term the whole sum
+    is solved by a dense Cholesky factorisation.
+
+    Args:
+        kernels: The terms. Each keeps its own ``active_dims``, and each hat its own bound.
+    """
+
+    def __init__(self, *kernels: Kernel) -> None:
+        if not kernels or not all(isinstance(kernel, Kernel) for kernel in kernels):
+            raise TypeError("SumKernel takes one or more GPyTorch kernels, as separate arguments.")
+        super().__init__(*kernels)
+
+    def observe(self, x: Tensor) -> None:
+        for kernel in self.kernels:
+            _observe(kernel, *_active(kernel, [x]))
+
+    def operator(self, inputs: list[Tensor]) -> SumKernelOperator:
+        return SumKernelOperator(*(operator for _, operator in split_terms(self, inputs)))
+
+    def __add__(self, other: Kernel) -> "SumKernel":
+        return SumKernel(*self.kernels, other)
+
+    def expand_batch(self, *sizes: Any) -> "SumKernel":
+        return SumKernel(*(kernel.expand_batch(*sizes) for kernel in self.kernels))
+
+
+def split_terms(kernel: Kernel, inputs: list[Tensor]) -> list[tuple[Kernel, PointwiseOperator]]:
+    """Return the unscaled kernel and the scaled matrix of each term, nested sums included.
+
+    The kernel's own ``active_dims`` have been taken from the inputs already.
+    """
+    if type(kernel) is ScaleKernel:
+        scale = kernel.outputscale[..., None, None]
+        return [(leaf, term.mul(scale)) for leaf, term in split_terms(kernel.base_kernel, inputs)]
+    if type(kernel) in (AdditiveKernel, SumKernel):
+        return [term for part in kernel.kernels for term in split_terms(part, _active(part, inputs))]
+    if isinstance(kernel, ExactKernel):
+        return [(kernel, term) for term in kernel.operator(inputs).terms]
+    return [(kernel, _stock_operator(kernel, [floating(x) for x in inputs]))]
+
+
+def _observe(kernel: Kernel, x: Tensor) -> None:
+    if type(kernel) is ScaleKernel:
+        _observe(kernel.base_kernel, x)
+    elif isinstance(kernel, ExactKernel):
+        kernel.observe(x)
+    elif any(isinstance(module, BoundedKernel) for module in kernel.modules()):
+        with torch.no_grad(), settings.lazily_evaluate_kernels(False):
+            kernel.forward(x, x)  # Only the kernel knows what it shows to the hats inside it.
+
+
+def _active(kernel: Kernel, inputs: list[Tensor]) -> list[Tensor]:
+    dims = kernel.active_dims
+    return inputs if dims is None else [x.index_select(-1, dims) for x in inputs]
+
+
+def _stock_operator(kernel: Kernel, inputs: list[Tensor]) -> PointwiseOperator:
+    def dot(variances: Tensor, features: list[Tensor]) -> DotLinearOperator:
+        one = torch.ones(1, 1, dtype=torch.result_type(variances, features[0]), device=variances.device)
+        return DotLinearOperator(one, variances, *features)
+
+    if type(kernel) is ConstantKernel:
+        return dot(kernel.constant.unsqueeze(-1), [torch.ones_like(x[..., :1]) for x in inputs])
+    if type(kernel) is LinearKernel:
+        return dot(kernel.variance, inputs)
+    d = inputs[0].size(-1)
+    if type(kernel) is PolynomialKernel and math.comb(d + kernel.power, d) <= _MOST_MONOMIALS:
+        # Expand (offset + x.x')^p over the monomials of (1, x), lowest degree first.
+        monomials = list(itertools.combinations_with_replacement(range(d + 1), kernel.power))
+        variances = [_arrangements(m) * kernel.offset ** m.count(0) for m in monomials]
+        index = torch.tensor(monomials, device=inputs[0].device)
+        padded = (torch.nn.functional.pad(x, (1, 0), value=1) for x in inputs)
+        return dot(torch.stack(variances, -1), [x[..., index].prod(-1) for x in padded])
+
+    return AnyKernelOperator.of(kernel, inputs)
+
+
+def _arrangements(items: tuple[int, ...]) -> int:
+    return math.factorial(len(items)) // math.prod(map(math.factorial, Counter(items).values()))

@@ -1,0 +1,42 @@
+"""The smoother relatives of the hat."""
+
+from typing import Any
+
+from torch import Tensor
+
+from .._operators.dense import WendlandLinearOperator
+from .._operators.pointwise import KernelOperator
+from .._operators.terms import HatLinearOperator
+from .bounded import BoundedKernel
+
+
+class WendlandKernel(BoundedKernel):
+    r"""The piecewise polynomials of the paper's equation 9, with the bounds of :class:`HatKernel`.
+
+    With :math:`r = \|(x - x') / \ell\|_2` in :math:`d` dimensions and
+    :math:`s = \lfloor d / 2 \rfloor + q + 1`, the kernel is :math:`\max(0, 1 - r)^{s + q}` times
+
+    .. math::
+        q = 0: &\quad 1 \\
+        q = 1: &\quad (s + 1) r + 1 \\
+        q = 2: &\quad ((s^2 + 4s + 3) r^2 + (3s + 6) r + 3) / 3 \\
+        q = 3: &\quad ((s^3 + 9s^2 + 23s + 15) r^3 + (6s^2 + 36s + 45) r^2 + (15s + 45) r + 15) / 15
+
+    Its samples have :math:`q` derivatives in mean square. ``q = 0`` in one dimension is the hat
+    and has its sparse solver; every other case is solved by a dense Cholesky factorisation.
+
+    Args:
+        q: The smoothness, from 0 to 3.
+        **kwargs: As for :class:`HatKernel`.
+    """
+
+    def __init__(self, q: int, **kwargs: Any) -> None:
+        if q not in range(4):
+            raise ValueError(f"q must be 0, 1, 2 or 3, but got {q!r}.")
+        super().__init__(**kwargs)
+        self.q = int(q)
+
+    def _operator(self, one: Tensor, lengthscale: Tensor, inputs: list[Tensor]) -> KernelOperator:
+        if self.q == 0 and inputs[0].size(-1) == 1:
+            return HatLinearOperator(one, lengthscale, *inputs)
+        return WendlandLinearOperator(one, lengthscale, *inputs, q=self.q)

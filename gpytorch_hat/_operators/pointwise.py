@@ -1,0 +1,226 @@
+"""Operators whose entries are a scaled function of two inputs, and their sums."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from linear_operator.operators import LinearOperator, to_linear_operator
+from linear_operator.utils.errors import NanError
+from torch import Tensor
+
+from .._errors import require_finite
+from .._linalg.batches import collapse
+from .._linalg.factors import DENSE_LIMIT
+from .._linalg.structure import Structure, add_structures
+from .exact import ExactLinearOperator, broadcast, same_index
+
+_SMALL_PRODUCT = 2**16  # Entries up to which a dense product is the quickest.
+_BLOCK = 2**22  # Entries of a dense block of rows.
+
+
+class KernelOperator(ExactLinearOperator):
+    """A kernel's matrix that can be taken to other inputs, as prediction needs."""
+
+    is_symmetric: bool
+    terms: tuple["PointwiseOperator", ...]
+
+    @abstractmethod
+    def map_inputs(self, choose: Callable[..., list[Tensor]], other: "KernelOperator") -> Self:
+        """Evaluate each term at ``choose(term, the other's matching term)``."""
+
+    def square(self) -> Self:
+        """Return the covariance of this operator's rows with themselves."""
+        return self.map_inputs(lambda own, _: [own.x1], self)
+
+    def cross(self, other: "KernelOperator") -> Self:
+        """Return the covariance between this operator's rows and the other's columns."""
+        return self.map_inputs(lambda own, theirs: [own.x1, theirs.x2], other)
+
+    def join(self, other: "KernelOperator") -> Self:
+        """Return the joint covariance of this operator's rows followed by the other's."""
+        return self.map_inputs(lambda own, theirs: [torch.cat([own.x1, theirs.x1], -2)], other)
+
+    def __add__(self, other: Any) -> LinearOperator:
+        if isinstance(other, KernelOperator):
+            return SumKernelOperator(*self.terms, *other.terms)
+        return super().__add__(other)
+
+    def _mul_constant(self, other: Tensor) -> LinearOperator:
+        return self.mul(other[..., None, None])
+
+    def _mul_matrix(self, other: LinearOperator) -> LinearOperator:
+        # The stock product goes through approximate roots.
+        return to_linear_operator(self.to_dense() * other.to_dense())
+
+
+class PointwiseOperator(KernelOperator):
+    """``scale * values(x1[i], x2[j])``.
+
+    Args:
+        scale: ``(*batch, 1, 1)``. Its dtype is the operator's.
+        parameter: ``(*batch, 1, 1)`` or ``(*batch, 1, d)``; a subclass says what it means.
+        inputs: The rows ``(*batch, m, d)``, then the columns ``(*batch, n, d)`` if they differ.
+    """
+
+    def __init__(self, scale: Tensor, parameter: Tensor, *inputs: Tensor, **options: Any) -> None:
+        args = [scale, parameter, *inputs]
+        batch = broadcast(*(arg.shape[:-2] for arg in args))
+        args = [arg if arg.shape[:-2] == batch else arg.expand(*batch, -1, -1) for arg in args]
+        super().__init__(*args, **options)
+        self.scale, self.parameter, *self.inputs = args
+        self.x1, self.x2, self.is_symmetric = args[2], args[-1], len(inputs) == 1
+        self._shape = torch.Size([*batch, self.x1.size(-2), self.x2.size(-2)])
+
+    @abstractmethod
+    def _values(self, a: Tensor, b: Tensor, parameter: Tensor) -> Tensor:
+        """Evaluate the unscaled kernel, broadcasting over all but the last dimension."""
+
+    def _product(self, rhs: Tensor) -> Tensor | None:
+        """Multiply the unscaled matrix by ``rhs`` in linear time, if that can be done."""
+        return None
+
+    def _draws(self, count: int) -> Tensor | None:
+        """Draw ``(*batch, n, count)`` from the unscaled kernel in linear time, if that can be done."""
+        return None
+
+    def _structure(self) -> Structure | None:
+        return None
+
+    @property
+    def terms(self) -> tuple["PointwiseOperator", ...]:  # type: ignore[override]
+        return (self,)
+
+    def map_inputs(self, choose: Callable[..., list[Tensor]], other: KernelOperator) -> Self:
+        return self._on(*choose(self, other.terms[0]))
+
+    def structure(self) -> Structure | None:
+        self.validate()
+        return self._structure() if self.is_symmetric and (self.scale > 0).all() else None
+
+    def validate(self) -> None:
+        """Check the arguments. An error in ``forward`` would cost a kernel its ``active_dims``."""
+        for x in self.inputs:
+            require_finite(x, "The kernel's inputs")
+        if not (self.parameter.detach().sum() + self.scale.detach().sum()).isfinite():
+            raise NanError("A hyperparameter of the kernel is not finite; has the optimiser diverged?")
+
+    def to_dense(self) -> Tensor:
+        self.validate()
+        self._require_memory("Solves are sparse only for 1-D hats and the terms of `SumKernel`.")
+        return self.scale * self._matrix().to(self.dtype)
+
+    def _matrix(self) -> Tensor:
+        return self._values(self.x1.unsqueeze(-2), self.x2.unsqueeze(-3), self.parameter.unsqueeze(-2))
+
+    def zero_mean_mvn_samples(self, num_samples: int) -> Tensor:
+        # A Brownian path has no derivative, so small problems that need one use a Cholesky factor.
+        wants_gradient = self.requires_grad and torch.is_grad_enabled()
+        if self.is_symmetric and not (wants_gradient and self.size(-1) <= DENSE_LIMIT):
+            self.validate()
+            draws = self.compact()._expand_batch(self.batch_shape)._draws(num_samples)
+            if draws is not None:
+                return (self.scale.sqrt() * draws).movedim(-1, 0).contiguous().to(self.dtype)
+        return super().zero_mean_mvn_samples(num_samples)
+
+    def mul(self, other: Any) -> LinearOperator:
+        if isinstance(other, Tensor) and other.shape[-2:] == (1, 1):
+            return self._like(collapse(self.scale, self.batch_dim) * other, *self._args[1:])
+        return super().mul(other)
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        if self._shape.numel() <= _SMALL_PRODUCT:
+            return self.to_dense() @ rhs
+        self.validate()
+        product = self.compact()._product(rhs.double())
+        if product is not None:
+            return (self.scale * product).to(self.dtype)
+        rows = max(1, _BLOCK * self.size(-2) // self._shape.numel())
+        return torch.cat([self._on(x, self.x2).to_dense() @ rhs for x in self.x1.split(rows, -2)], -2)
+
+    def _size(self) -> torch.Size:
+        return self._shape
+
+    def _transpose_nonbatch(self) -> Self:
+        return self._on(*reversed(self.inputs))
+
+    def _diagonal(self) -> Tensor:
+        return self.scale[..., 0] * self._values(self.x1, self.x2, self.parameter).to(self.dtype)
+
+    def _get_indices(self, row_index: Tensor, col_index: Tensor, *batch_indices: Any) -> Tensor:
+        x1, x2 = self.x1[(*batch_indices, row_index)], self.x2[(*batch_indices, col_index)]
+        values = self._values(x1, x2, self.parameter[(*batch_indices, 0)])
+        return self.scale[(*batch_indices, 0, 0)] * values.to(self.dtype)
+
+    def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> Self:
+        inputs = [self.x1[batch_indices][..., row_index, :]]
+        if not (self.is_symmetric and same_index(row_index, col_index)):
+            inputs.append(self.x2[batch_indices][..., col_index, :])
+        return self._like(self.scale[batch_indices], self.parameter[batch_indices], *inputs)
+
+    def _expand_batch(self, batch_shape: torch.Size) -> Self:
+        if batch_shape == self.batch_shape:
+            return self
+        return self._like(self.scale.expand(*batch_shape, 1, 1), *self._args[1:])
+
+    def _on(self, *inputs: Tensor) -> Self:
+        return self._like(self.scale, self.parameter, *inputs)
+
+    def _like(self, *args: Tensor) -> Self:
+        return type(self)(*args, **self._kwargs)
+
+
+class SumKernelOperator(KernelOperator):
+    """A sum of pointwise operators, which the sparse solver takes whole."""
+
+    def __init__(self, *terms: PointwiseOperator) -> None:
+        batch = broadcast(*(term.batch_shape for term in terms))
+        self.terms = tuple(term._expand_batch(batch) for term in terms)
+        self.is_symmetric = all(term.is_symmetric for term in terms)
+        super().__init__(*self.terms)
+
+    def map_inputs(self, choose: Callable[..., list[Tensor]], other: KernelOperator) -> Self:
+        pairs = zip(self.terms, other.terms, strict=True)
+        return type(self)(*(own.map_inputs(choose, theirs) for own, theirs in pairs))
+
+    def structure(self) -> Structure | None:
+        parts = [part for term in self.terms if (part := term.structure())]
+        return add_structures(parts) if len(parts) == len(self.terms) else None
+
+    def to_dense(self) -> Tensor:
+        return self._total(lambda term: term.to_dense())
+
+    def zero_mean_mvn_samples(self, num_samples: int) -> Tensor:
+        return self._total(lambda term: term.zero_mean_mvn_samples(num_samples))
+
+    def mul(self, other: Any) -> LinearOperator:
+        if isinstance(other, Tensor) and other.shape[-2:] == (1, 1):
+            return self._map(lambda term: term.mul(other))
+        return super().mul(other)
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        return self._total(lambda term: term._matmul(rhs))
+
+    def _size(self) -> torch.Size:
+        return self.terms[0].shape
+
+    def _transpose_nonbatch(self) -> Self:
+        return self._map(lambda term: term._transpose_nonbatch())
+
+    def _diagonal(self) -> Tensor:
+        return self._total(lambda term: term._diagonal())
+
+    def _get_indices(self, *indices: Tensor) -> Tensor:
+        return self._total(lambda term: term._get_indices(*indices))
+
+    def _getitem(self, *indices: Any) -> Self:
+        return self._map(lambda term: term._getitem(*indices))
+
+    def _expand_batch(self, batch_shape: torch.Size) -> Self:
+        return self._map(lambda term: term._expand_batch(batch_shape))
+
+    def _map(self, function: Callable[[PointwiseOperator], Any]) -> Self:
+        return type(self)(*map(function, self.terms))
+
+    def _total(self, function: Callable[[PointwiseOperator], Tensor]) -> Tensor:
+        return sum(map(function, self.terms[1:]), function(self.terms[0]))

@@ -1,0 +1,145 @@
+"""The matrices of the kernels that have structure."""
+
+from abc import abstractmethod
+
+import torch
+from torch import Tensor
+
+from .._linalg.batches import collapse
+from .._linalg.circle import circular_hat, circular_matmul, distinct_phases, interpolate
+from .._linalg.hat import hat, hat_draws, hat_matmul
+from .._linalg.structure import Features, GraphTerm, Structure
+from .._linalg.wiener import wiener, wiener_draws, wiener_matmul
+from .pointwise import PointwiseOperator
+
+MOST_PHASES = 4096  # The largest rank at which a periodic hat still counts as features.
+
+
+class HatLinearOperator(PointwiseOperator):
+    """The product of hats; ``parameter`` is the lengthscale. Only ``d = 1`` has structure."""
+
+    def _values(self, a: Tensor, b: Tensor, parameter: Tensor) -> Tensor:
+        return hat(a, b, parameter)
+
+    def _product(self, rhs: Tensor) -> Tensor | None:
+        return hat_matmul(*_unexpanded(self), rhs) if self.x1.size(-1) == 1 else None
+
+    def _draws(self, count: int) -> Tensor | None:
+        return hat_draws(self.x1, self.parameter, count) if self.x1.size(-1) == 1 else None
+
+    def _structure(self) -> Structure | None:
+        return _graph_structure("hat", self) if self.x1.size(-1) == 1 else None
+
+
+class WienerLinearOperator(PointwiseOperator):
+    """Brownian motion; ``parameter`` is its origin."""
+
+    def _values(self, a: Tensor, b: Tensor, parameter: Tensor) -> Tensor:
+        return wiener(a - parameter, b - parameter).squeeze(-1)
+
+    def _product(self, rhs: Tensor) -> Tensor:
+        x1, x2, origin = _unexpanded(self)
+        return wiener_matmul(x1 - origin, x2 - origin, rhs)
+
+    def _draws(self, count: int) -> Tensor:
+        return wiener_draws(self.x1 - self.parameter, count)
+
+    def _structure(self) -> Structure:
+        return _graph_structure("wiener", self)
+
+
+class LowRankOperator(PointwiseOperator):
+    """A kernel that may be a Gaussian combination of features."""
+
+    @abstractmethod
+    def _features(self, x: Tensor) -> Features | None:
+        """Return the unscaled features at ``x``."""
+
+    def features(self) -> Features | None:
+        """Return the features of the rows, with the scale in their covariance."""
+        found = self._features(self.x1)
+        return found and found._replace(covariance=self.scale * found.covariance)
+
+    def _structure(self) -> Structure | None:
+        features = self.features()
+        return features and Structure((), features)
+
+    def _product(self, rhs: Tensor) -> Tensor | None:
+        rows, columns = (self._features(collapse(x, self.batch_dim)) for x in (self.x1, self.x2))
+        assert rows
+        assert columns
+        weights = columns.covariance @ columns.contract(rhs)
+        return rows.expand(weights)
+
+    def _draws(self, count: int) -> Tensor | None:
+        features = self._features(self.x1)
+        if features is None:
+            return None
+        values, vectors = torch.linalg.eigh(features.covariance.detach())
+        noise = torch.randn(*values.shape, count, dtype=values.dtype, device=values.device)
+        return features.expand(vectors @ (values.clamp_min(0).sqrt().unsqueeze(-1) * noise))
+
+
+class DotLinearOperator(LowRankOperator):
+    """The inputs are features; ``parameter`` holds the variances of their independent weights."""
+
+    def _values(self, a: Tensor, b: Tensor, parameter: Tensor) -> Tensor:
+        return (a * parameter * b).sum(-1)
+
+    def _matrix(self) -> Tensor:
+        weighted = self.x1 * self.parameter
+        return weighted @ self.x2.mT.to(weighted.dtype)
+
+    def _features(self, x: Tensor) -> Features:
+        columns = torch.arange(x.size(-1), device=x.device).expand_as(x)
+        variances = self.parameter.squeeze(-2).expand(*self.batch_shape, x.size(-1))
+        return Features(columns, x, torch.diag_embed(variances))
+
+    def _draws(self, count: int) -> Tensor:
+        noise = self.x1.new_empty(*self.batch_shape, self.x1.size(-1), count).normal_()
+        return (self.x1 * self.parameter.sqrt()) @ noise
+
+
+class PeriodicLinearOperator(LowRankOperator):
+    """The hat on a circle. The inputs, and the lengthscale in ``parameter``, are in turns."""
+
+    def _values(self, a: Tensor, b: Tensor, parameter: Tensor) -> Tensor:
+        return circular_hat(a, b, parameter).squeeze(-1)
+
+    def _product(self, rhs: Tensor) -> Tensor:
+        return circular_matmul(*_unexpanded(self), rhs)
+
+    def _features(self, x: Tensor) -> Features | None:
+        phases, columns = distinct_phases(x)
+        if len(phases) > MOST_PHASES or (x.requires_grad and torch.is_grad_enabled()):
+            return None
+        return Features(columns, torch.ones_like(x), circular_hat(phases.unsqueeze(-1), phases, self.parameter))
+
+
+class KnottedLinearOperator(LowRankOperator):
+    """The hat on a circle at ``knots`` even phases, interpolated linearly between them."""
+
+    def _values(self, a: Tensor, b: Tensor, parameter: Tensor) -> Tensor:
+        knots = self._kwargs["knots"]
+        (i, u), (j, v) = interpolate(a, knots), interpolate(b, knots)
+        phases = (index.to(a.dtype) / knots for index in (i.unsqueeze(-1), j.unsqueeze(-2)))
+        values = circular_hat(*phases, parameter.unsqueeze(-1))
+        return (u.unsqueeze(-1) * values * v.unsqueeze(-2)).sum((-2, -1))
+
+    def _features(self, x: Tensor) -> Features:
+        knots = self._kwargs["knots"]
+        # The covariance is circulant, so one row gives it all.
+        steps = torch.arange(knots, device=x.device)
+        row = circular_hat(steps.to(x.dtype) / knots, x.new_zeros(()), self.parameter[..., 0])
+        covariance = torch.cat([row, row], -1)[..., 1:].unfold(-1, knots, 1).flip(-2)
+        return Features(*interpolate(x, knots), covariance)
+
+
+def _unexpanded(operator: PointwiseOperator) -> tuple[Tensor, Tensor, Tensor]:
+    dims = operator.batch_dim
+    return collapse(operator.x1, dims), collapse(operator.x2, dims), collapse(operator.parameter, dims)
+
+
+def _graph_structure(kind: str, operator: PointwiseOperator) -> Structure:
+    x, parameter, scale = operator.x1[..., 0], operator.parameter[..., 0, 0], operator.scale[..., 0, 0]
+    return Structure((GraphTerm(kind, x, parameter, scale),), Features.none(x))
