@@ -1,7 +1,6 @@
 """The package's warnings, and the checks on input that several layers share."""
 
 import psutil
-import torch
 from torch import Tensor
 
 _ALWAYS_FITS = 2**27  # Bytes below which the system is not asked.
@@ -25,15 +24,10 @@ def require_finite(values: Tensor, name: str, advice: str = "") -> None:
         )
 
 
-def require_memory(shape: torch.Size, like: Tensor, copies: int, advice: str) -> None:
-    """Raise a ``MemoryError`` unless ``copies`` tensors of this shape fit in the host's memory."""
-    size = shape.numel() * like.element_size()
-    if size * copies < _ALWAYS_FITS or like.device.type != "cpu":
-        return  # An accelerator's allocator refuses by itself; the host's would swap or be killed.
-    available = psutil.virtual_memory().available
-    if size * copies > available:
+def require_memory(size: int, what: str, advice: str) -> None:
+    """Raise a ``MemoryError`` unless ``size`` bytes are available: the host would swap or be killed."""
+    if size > _ALWAYS_FITS and size > (available := psutil.virtual_memory().available):
         raise MemoryError(
-            f"A dense {' x '.join(f'{side:,}' for side in shape)} matrix takes {size / 1e9:,.1f} GB "
-            f"and working with it about {size * copies / 1e9:,.1f} GB, but "
-            f"{available / 1e9:,.1f} GB are available. {advice}"
+            f"{what} needs about {size / 1e9:,.1f} GB, but {available / 1e9:,.1f} GB are "
+            f"available. {advice}"
         )

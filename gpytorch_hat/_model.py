@@ -35,7 +35,8 @@ class HatGP(ExactGP):
         y: Targets of shape ``(n,)``.
         periods: The lengths of seasons, in the unit of ``x``; timedeltas if it holds datetimes.
             Each adds a scaled :class:`PeriodicHatKernel`, with a knot at every phase if the times
-            lie on a grid of up to 2,500 phases, and otherwise with up to 256 knots.
+            lie on a grid of up to 2,500 phases, and otherwise with up to 256 knots. The sum
+            then ends with a second, longer hat for slow drift.
         noise: The known noise variance, one for all rows or one for each. By default it is learned.
 
     Raises:
@@ -67,6 +68,9 @@ class HatGP(ExactGP):
         )
         hat = HatKernel(ard_num_dims=inputs.size(-1)).initialize_from_data(inputs)
         kernels = [hat, *(seasonal_kernel(inputs[:, 0], period) for period in lengths)]
+        if lengths:
+            kernels.append(HatKernel().initialize_from_data(inputs))
+            kernels[-1].lengthscale = max(1.5 * min(lengths), 2 * hat.lengthscale.item())
         start = 1 / len(kernels)
         terms = [
             ScaleKernel(kernel, outputscale_constraint=_variance_interval(variance, 0, start))

@@ -20,7 +20,9 @@ def seasonal_kernel(times: Tensor, period: float) -> PeriodicHatKernel:
     origin = times.min().item()
     phases, _ = distinct_phases((times - origin).remainder(period) / period)
     if len(phases) < 2:
-        raise ValueError(f"All inputs have the same phase of the period {period:g}; check its unit.")
+        raise ValueError(
+            f"All inputs have the same phase of the period {period:g}; check its unit."
+        )
     knots = round(1 / phases.diff().min().item())
     affordable = knots <= max(_OFF_GRID_KNOTS, min(_GRID_KNOTS, len(times) // _CYCLES))
     if not affordable or interpolate(phases.unsqueeze(-1), knots)[0].size(-1) > 1:

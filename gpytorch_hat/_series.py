@@ -34,8 +34,12 @@ def as_periods(periods: Any, x: Series) -> list[float]:
     items = list(periods) if np.ndim(periods) else [periods]
     are_times = [isinstance(item, timedelta | np.timedelta64) for item in items]
     if any(is_time != (_kind(x) in "mM") for is_time in are_times):
-        raise TypeError("periods must be timedeltas if x holds times, and numbers if it holds numbers.")
-    return as_numbers(np.array(items, "timedelta64[us]" if any(are_times) else float), "periods").tolist()
+        raise TypeError(
+            "periods must be timedeltas if x holds times, and numbers if it holds numbers."
+        )
+    return as_numbers(
+        np.array(items, "timedelta64[us]" if any(are_times) else float), "periods"
+    ).tolist()
 
 
 def _kind(values: Any) -> str:

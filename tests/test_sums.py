@@ -69,6 +69,7 @@ TERMS = {
     "day": lambda: scaled(PeriodicHatKernel(24), 0.7, 3.3),
     "week": lambda: scaled(PeriodicHatKernel(168), 0.4, 100.5),
     "knots": lambda: scaled(PeriodicHatKernel(31.4, knots=12, origin=1.0), 0.7, 7.7),
+    "hourly": lambda: scaled(PeriodicHatKernel(24, knots=24), 0.7, 3.3),
     "rbf": lambda: scaled(RBFKernel(), 0.5, 9.0),
     "product": lambda: scaled(HatKernel(), 1.0, 40.1) * RBFKernel(),
 }
@@ -81,6 +82,7 @@ SPARSE = [
     "hat cubic own constant",
     "day week hat",
     "knots hat",
+    "hat hourly own",
     "day linear",
     "long day wiener own hat knots",
 ]
@@ -106,7 +108,11 @@ def test_structured_sums(names, n, no_dense):
 
 
 @given(
-    names=st.lists(st.sampled_from(["hat", "long", "wiener", "constant", "own", "knots"]), min_size=1, max_size=4),
+    names=st.lists(
+        st.sampled_from(["hat", "long", "wiener", "constant", "own", "knots"]),
+        min_size=1,
+        max_size=4,
+    ),
     name=st.sampled_from([name for name in LAYOUTS if name != "unix"]),
     seed=st.integers(0, 1000),
 )
@@ -150,7 +156,9 @@ def test_samples(names):
     with torch.no_grad():
         mean, covariance = Twin(model, formula(model.covar_module)).posterior(points)
         draws = model(points).sample(torch.Size([4000]))
-    white = torch.linalg.solve_triangular(torch.linalg.cholesky(covariance), (draws - mean).T, upper=False)
+    white = torch.linalg.solve_triangular(
+        torch.linalg.cholesky(covariance), (draws - mean).T, upper=False
+    )
     assert white.mean(-1).abs().max() < 0.06
     assert (white.cov() - torch.eye(8)).abs().max() < 0.08
 
@@ -188,7 +196,9 @@ def test_the_periodic_bound_comes_from_the_phases():
 
 @pytest.mark.parametrize("stock", [False, True])
 @pytest.mark.parametrize("n", [40, 700])
-@pytest.mark.parametrize("names", ["hat", "day hat own knots", "wiener hat linear", "rbf hat constant"])
+@pytest.mark.parametrize(
+    "names", ["hat", "day hat own knots", "wiener hat linear", "rbf hat constant"]
+)
 def test_components(names, n, stock):
     model, points = build(names, n), queries(n).unsqueeze(-1)
     if stock:
@@ -200,7 +210,9 @@ def test_components(names, n, stock):
         cross = twin.whiten(formula(kernel)(twin.x, points))
         assert term.kernel is getattr(kernel, "base_kernel", kernel)
         assert_close(term.mean, (cross.T @ twin.whiten(twin.residual)).squeeze(-1))
-        assert_close(term.variance, formula(kernel)(points, points).diagonal() - cross.square().sum(0))
+        assert_close(
+            term.variance, formula(kernel)(points, points).diagonal() - cross.square().sum(0)
+        )
         if isinstance(term.kernel, FeatureKernel):
             features = term.kernel.features(points)
             assert_close(features @ term.weight_mean, term.mean)

@@ -69,11 +69,15 @@ def components(model: ExactGP, x: Series) -> Components:
         stock, test = replica.model.prediction_strategy, replica.prior(x)
         lazies = [dist.lazy_covariance_matrix for dist in (stock.train_prior_dist, test)]
         if not isinstance(lazies[0], LazyEvaluatedKernelTensor) or len(test.event_shape) > 1:
-            raise TypeError("components needs a single-task model that returns `kernel(x)` as it is.")
+            raise TypeError(
+                "components needs a single-task model that returns `kernel(x)` as it is."
+            )
         observed, asked = (split_terms(lazy.kernel, [lazy.x1]) for lazy in lazies)
         total = SumKernelOperator(*(operator for _, operator in observed))
         prior = MultivariateNormal(stock.train_prior_dist.mean, total)
-        strategy = ExactPredictionStrategy(stock.train_inputs, prior, stock.train_labels, stock.likelihood)
+        strategy = ExactPredictionStrategy(
+            stock.train_inputs, prior, stock.train_labels, stock.likelihood
+        )
         train, residual = strategy.training_data()
         system, weights = train.system(), strategy.weights(train, residual)
 
@@ -86,7 +90,9 @@ def components(model: ExactGP, x: Series) -> Components:
                 moments = _feature_moments(total.terms[k], operator, system, weights)
             else:
                 moments = (posterior.diagonal().clamp_min(0),)
-            terms.append(Component(originals[kernel], *(t.to(total.dtype) for t in (mean, *moments))))
+            terms.append(
+                Component(originals[kernel], *(t.to(total.dtype) for t in (mean, *moments)))
+            )
         return Components(test.mean, tuple(terms))
 
 
@@ -98,6 +104,8 @@ def _feature_moments(
     test: Features = asked.compact().features()
     prior = train.covariance
     blocks = prior.split(max(1, _BLOCK // observed.size(-1)), -1)
-    explained = torch.cat([train.contract(system.solve(train.expand(block))) for block in blocks], -1)
+    explained = torch.cat(
+        [train.contract(system.solve(train.expand(block))) for block in blocks], -1
+    )
     covariance = prior - prior @ explained
     return test.variances(covariance), (prior @ train.contract(weights)).squeeze(-1), covariance

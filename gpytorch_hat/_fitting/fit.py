@@ -134,10 +134,15 @@ def _search(
 
     columns = [length.column for length in lengthscales]
     widths = np.full((objective.coordinates.rows, len(columns)), 0.1)
-    leaders = [step]
+    leaders, hats = [step], sum(bool(length.lags) for length in lengthscales)
     for k, (column, low, high, lags) in enumerate(lengthscales if method == "scan" else ()):
         scan = Scan(objective, column, lags)
-        scan.run(leaders[0], low, high, _CELLS if lags else max(_FEWEST_CELLS, _CELLS // len(columns) ** 2))
+        scan.run(
+            leaders[0],
+            low,
+            high,
+            max(_FEWEST_CELLS, _CELLS // (hats if lags else len(columns) ** 2)),
+        )
         leaders, widths[:, k] = scan.leaders(_POLISHED), scan.width
 
     # A peak may be a kink, where a joint run stalls; the last run therefore holds the lengthscales.

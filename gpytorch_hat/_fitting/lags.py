@@ -17,8 +17,8 @@ class Lags:
     def __init__(self, x: np.ndarray, y: np.ndarray) -> None:
         points, index, counts = np.unique(x, return_inverse=True, return_counts=True)
         span = points[-1] - points[0]
-        self._spacing = max(np.median(np.diff(points)), span / (_MOST_CELLS * len(x)))
-        grid = points[0] + self._spacing * np.arange(round(span / self._spacing) + 1)
+        self.spacing = max(np.median(np.diff(points)), span / (_MOST_CELLS * len(x)))
+        grid = points[0] + self.spacing * np.arange(round(span / self.spacing) + 1)
         steps = np.diff(np.interp(grid, points, np.bincount(index, y) / counts))
         size = fft.next_fast_len(2 * len(steps), real=True)
         products = fft.irfft(np.abs(fft.rfft(steps, size)) ** 2, size)[: len(steps)]
@@ -27,8 +27,8 @@ class Lags:
 
     def best(self, low: float, high: float) -> float:
         """Return the most promising log lengthscale from ``low`` to ``high``."""
-        first, stop = (int(np.ceil(np.exp(end) / self._spacing - 0.5)) for end in (low, high))
+        first, stop = (int(np.ceil(np.exp(end) / self.spacing - 0.5)) for end in (low, high))
         products = self._products[first:stop]
         if not len(products):
             return (low + high) / 2
-        return float(np.log((first + products.argmin() + 0.5) * self._spacing))
+        return float(np.log((first + products.argmin() + 0.5) * self.spacing))

@@ -13,6 +13,10 @@ from .._kernels.hat import HatKernel
 from .lags import Lags
 from .objective import Objective
 
+# A solve costs about n times the square of the samples that the second-longest hat spans.
+_SHORT_SERIES = 2000
+_SHORT_HAT = 32
+
 
 class Bound(NamedTuple):
     """A kernel, the training inputs in its own coordinates, and what they say."""
@@ -74,4 +78,17 @@ def free_lengthscales(bounds: list[Bound], objective: Objective) -> list[Lengths
                 np.maximum(np.log(span[:, k] * (2 if x.size(-1) == 1 else 20)), low + 1), upper
             )
             found.append(Lengthscale(column, low, high, lags))
-    return found
+    return _keep_sparse(found, objective)
+
+
+def _keep_sparse(found: list[Lengthscale], objective: Objective) -> list[Lengthscale]:
+    """Scan all hats of a long series but the longest over short lengthscales only, and first."""
+    hats = sorted((f for f in found if f.lags), key=lambda f: objective.best_point[0, f.column])
+    others = [length for length in found if not length.lags]
+    if objective.targets.shape[-1] <= _SHORT_SERIES:
+        return hats + others
+    short = []
+    for hat in hats[:-1]:
+        limit = np.log([_SHORT_HAT * lags.spacing for lags in hat.lags])
+        short.append(hat._replace(high=np.minimum(hat.high, np.maximum(limit, hat.low + 1))))
+    return short + others + hats[-1:]

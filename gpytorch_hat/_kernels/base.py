@@ -23,7 +23,12 @@ class ExactKernel(Kernel):
         """Take note of the inputs of a training evaluation."""
 
     def forward(
-        self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **params: Any
+        self,
+        x1: Tensor,
+        x2: Tensor,
+        diag: bool = False,
+        last_dim_is_batch: bool = False,
+        **params: Any,
     ) -> Tensor | LinearOperator:
         same = x1 is x2 or torch.equal(x1, x2)
         if same and self.training and not diag:
@@ -37,7 +42,9 @@ class ExactKernel(Kernel):
     def prediction_strategy(self, *args: Any) -> ExactPredictionStrategy:
         return ExactPredictionStrategy(*args)
 
-    def __call__(self, x1: Tensor, x2: Tensor | None = None, diag: bool = False, **params: Any) -> Any:
+    def __call__(
+        self, x1: Tensor, x2: Tensor | None = None, diag: bool = False, **params: Any
+    ) -> Any:
         if diag and 1 < x1.dim() < len(self.batch_shape) + 2:
             # GPyTorch would take a batch of n diagonals for one n x n matrix.
             x1 = x1[(None,) * (len(self.batch_shape) + 2 - x1.dim())]

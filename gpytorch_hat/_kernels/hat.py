@@ -34,7 +34,9 @@ class HatKernel(BoundedKernel):
                 [0.2500, 0.5000, 1.0000]], grad_fn=<MulBackward0>)
     """
 
-    def _operator(self, one: Tensor, lengthscale: Tensor, inputs: list[Tensor]) -> HatLinearOperator:
+    def _operator(
+        self, one: Tensor, lengthscale: Tensor, inputs: list[Tensor]
+    ) -> HatLinearOperator:
         return HatLinearOperator(one, lengthscale, *inputs)
 
     def _per_column(self, inputs: list[Tensor]) -> HatLinearOperator:

@@ -66,7 +66,9 @@ def split_terms(kernel: Kernel, inputs: list[Tensor]) -> list[tuple[Kernel, Poin
         scale = kernel.outputscale[..., None, None]
         return [(leaf, term.mul(scale)) for leaf, term in split_terms(kernel.base_kernel, inputs)]
     if type(kernel) in (AdditiveKernel, SumKernel):
-        return [term for part in kernel.kernels for term in split_terms(part, _active(part, inputs))]
+        return [
+            term for part in kernel.kernels for term in split_terms(part, _active(part, inputs))
+        ]
     if isinstance(kernel, ExactKernel):
         return [(kernel, term) for term in kernel.operator(inputs).terms]
     return [(kernel, _stock_operator(kernel, [floating(x) for x in inputs]))]
@@ -89,7 +91,9 @@ def _active(kernel: Kernel, inputs: list[Tensor]) -> list[Tensor]:
 
 def _stock_operator(kernel: Kernel, inputs: list[Tensor]) -> PointwiseOperator:
     def dot(variances: Tensor, features: list[Tensor]) -> DotLinearOperator:
-        one = torch.ones(1, 1, dtype=torch.result_type(variances, features[0]), device=variances.device)
+        one = torch.ones(
+            1, 1, dtype=torch.result_type(variances, features[0]), device=variances.device
+        )
         return DotLinearOperator(one, variances, *features)
 
     if type(kernel) is ConstantKernel:

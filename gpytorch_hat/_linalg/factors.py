@@ -70,7 +70,9 @@ class SparseFactor:
         ):
             pairs = np.reshape(numbers, (-1, 2)).tolist()
             terms = [kind(*pair) for kind, pair in zip(kinds, pairs, strict=True)]
-            self._members.append(SeriesFactor(x, terms, Features(index, values, covariance), diagonal))
+            self._members.append(
+                SeriesFactor(x, terms, Features(index, values, covariance), diagonal)
+            )
         self.logdet = self._join([member.logdet for member in self._members])
         if not self.logdet.isfinite().all():
             raise NotPSDError(_SINGULAR)
@@ -84,10 +86,10 @@ class SparseFactor:
         results = [member.gradients(float(weight), u, v) for member, (weight, u, v) in parts]
         return tuple(self._join(list(values)) for values in zip(*results, strict=True))
 
-    def variances(self, queries: Tensor, index: Tensor, values: Tensor) -> Tensor:
-        """Return the posterior variances of the only hat at ``queries``, plus these features."""
-        parts = zip(self._members, self._split(queries, index, values), strict=True)
-        return self._join([member.variances(*args) for member, args in parts])
+    def variances(self, queries: Tensor, columns: Tensor, values: Tensor, term: int | None) -> Tensor:
+        """Return posterior variances: of the sum, given the queries' features, or of a graph term."""
+        parts = zip(self._members, self._split(queries, columns, values), strict=True)
+        return self._join([member.variances(q, c, v, term) for member, (q, c, v) in parts])
 
     def _split(self, *tensors: Tensor) -> list[list[np.ndarray]]:
         arrays = [tensor.numpy(force=True) for tensor in tensors]

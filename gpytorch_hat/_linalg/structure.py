@@ -79,6 +79,7 @@ def add_structures(parts: Sequence[Structure]) -> Structure | None:
     terms = tuple(term for part in parts for term in part.terms)
     if not all(term.x is terms[0].x or torch.equal(term.x, terms[0].x) for term in terms):
         return None
+    parts = [part for part in parts if not part.terms] or parts[:1]
     rank = sum(part.features.covariance.size(-1) for part in parts)
     columns, blocks, first = [], [], 0
     for _, features in parts:

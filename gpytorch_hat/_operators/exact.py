@@ -116,8 +116,12 @@ class ExactLinearOperator(LinearOperator):
         return columns
 
     def _require_memory(self, advice: str) -> None:
-        copies = 8 if self.requires_grad and torch.is_grad_enabled() else 4
-        require_memory(self.shape, self.representation()[0], copies, advice)
+        if self.device.type == "cpu":  # An accelerator's allocator refuses by itself.
+            size = self.shape.numel() * self.dtype.itemsize
+            copies = 8 if self.requires_grad and torch.is_grad_enabled() else 4
+            sides = " x ".join(f"{side:,}" for side in self.shape)
+            what = f"Working with a dense {sides} matrix of {size / 1e9:,.1f} GB"
+            require_memory(size * copies, what, advice)
 
 
 class NoisyLinearOperator(ExactLinearOperator):
@@ -136,7 +140,7 @@ class NoisyLinearOperator(ExactLinearOperator):
         this = self.compact()
         if not (this.noise.detach().sum() >= 0):
             raise NanError("The noise variance is NaN or negative; has the optimiser diverged?")
-        structure = this._sparse_structure()
+        structure = this.sparse_structure()
         sources: tuple[Tensor, ...] = ()
         if structure:
             sources = structure.sources(this.noise)
@@ -153,17 +157,13 @@ class NoisyLinearOperator(ExactLinearOperator):
 
     def to_dense(self) -> Tensor:
         by_settings = settings.fast_computations.log_prob.off()
-        if by_settings and self.size(-1) >= _WORTH_A_WARNING and self._sparse_structure():
+        if by_settings and self.size(-1) >= _WORTH_A_WARNING and self.sparse_structure():
             self._require_memory(_DENSE_BY_SETTINGS)
             warnings.warn(_DENSE_BY_SETTINGS, PerformanceWarning, stacklevel=2)
         return self._dense()
 
-    def has_one_hat(self) -> bool:
-        """Whether the sparse solver takes this operator, with a hat for its only graph term."""
-        structure = self._sparse_structure()
-        return structure is not None and [term.kind for term in structure.terms] == ["hat"]
-
-    def _sparse_structure(self) -> Structure | None:
+    def sparse_structure(self) -> Structure | None:
+        """Return the prior's structure if the sparse solver is the one to use."""
         n = self.size(-1)
         structure = self.prior.structure() if n > DENSE_LIMIT else None
         return structure if structure and 2 * structure.features.covariance.size(-1) <= n else None

@@ -103,7 +103,9 @@ class PointwiseOperator(KernelOperator):
         for x in self.inputs:
             require_finite(x, "The kernel's inputs")
         if not (self.parameter.detach().sum() + self.scale.detach().sum()).isfinite():
-            raise NanError("A hyperparameter of the kernel is not finite; has the optimiser diverged?")
+            raise NanError(
+                "A hyperparameter of the kernel is not finite; has the optimiser diverged?"
+            )
 
     def to_dense(self) -> Tensor:
         self.validate()
@@ -111,7 +113,9 @@ class PointwiseOperator(KernelOperator):
         return self.scale * self._matrix().to(self.dtype)
 
     def _matrix(self) -> Tensor:
-        return self._values(self.x1.unsqueeze(-2), self.x2.unsqueeze(-3), self.parameter.unsqueeze(-2))
+        return self._values(
+            self.x1.unsqueeze(-2), self.x2.unsqueeze(-3), self.parameter.unsqueeze(-2)
+        )
 
     def zero_mean_mvn_samples(self, num_samples: int) -> Tensor:
         # A Brownian path has no derivative, so small problems that need one use a Cholesky factor.
@@ -136,7 +140,9 @@ class PointwiseOperator(KernelOperator):
         if product is not None:
             return (self.scale * product).to(self.dtype)
         rows = max(1, _BLOCK * self.size(-2) // self._shape.numel())
-        return torch.cat([self._on(x, self.x2).to_dense() @ rhs for x in self.x1.split(rows, -2)], -2)
+        return torch.cat(
+            [self._on(x, self.x2).to_dense() @ rhs for x in self.x1.split(rows, -2)], -2
+        )
 
     def _size(self) -> torch.Size:
         return self._shape

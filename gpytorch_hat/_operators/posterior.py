@@ -9,7 +9,6 @@ from torch.autograd.function import once_differentiable
 
 from .._linalg.batches import fold
 from .._linalg.factors import DENSE_LIMIT, SparseFactor
-from .._linalg.structure import Structure
 from .exact import ExactLinearOperator, NoisyLinearOperator, broadcast
 from .pointwise import KernelOperator
 from .terms import LowRankOperator
@@ -79,42 +78,27 @@ class PosteriorLinearOperator(ExactLinearOperator):
         return self.train.size(-1) > DENSE_LIMIT and self.shape[:-1].numel() > _FEW * members
 
     def _variance_by_sweep(self) -> Tensor | None:
-        """Find all variances at once on the dual graph, which one hat with any features has."""
-        sweeps = self.prior.is_symmetric and self.train.has_one_hat()
-        structure = self._query_structure() if sweeps else None
-        if structure is None:
+        """Find all variances at once, if the training inputs' features serve for the queries."""
+        train, own, m = self.train.prior, self.train.sparse_structure(), self.size(-1)
+        if own is None or not self.prior.is_symmetric:
             return None
+        term = self.term
+        if term is None:
+            joint = self.prior.join(train).structure()
+            if joint is None or joint.features.covariance.shape != own.features.covariance.shape:
+                return None
+            tensors = [t[..., :m, :] for t in (joint.x.unsqueeze(-1), *joint.features[:2])]
+        elif isinstance(self.prior, LowRankOperator):
+            return None
+        else:
+            term -= sum(isinstance(earlier, LowRankOperator) for earlier in train.terms[:term])
+            nothing = self.prior.x1.new_zeros(*self.shape[:-1], own.features.values.size(-1))
+            tensors = [self.prior.x1, nothing.long(), nothing]
         factor = self.train.system().factor
         assert isinstance(factor, SparseFactor)
-        (queries, unfold), (columns, _), (values, _) = (
-            fold(tensor.mT, factor.logdet.shape)
-            for tensor in (structure.x.unsqueeze(-1), *structure.features[:2])
-        )
-        found = factor.variances(queries.squeeze(-2), columns.mT, values.mT)
+        (queries, unfold), (columns, _), (values, _) = (fold(t.mT, factor.logdet.shape) for t in tensors)
+        found = factor.variances(queries.squeeze(-2), columns.mT, values.mT, term)
         return unfold(found.unsqueeze(-2)).squeeze(-2)
-
-    def _query_structure(self) -> Structure | None:
-        """Describe the queries with the training inputs' features, if those serve for them."""
-        train, m = self.train.prior, self.size(-1)
-        own = train.structure()
-        assert own is not None
-        if self.term is not None:
-            if isinstance(self.prior, LowRankOperator):
-                return None
-            query = self.prior.structure()
-            assert query is not None
-            nothing = query.x.new_zeros(*query.x.shape, own.features.values.size(-1))
-            return query._replace(features=own.features._replace(columns=nothing.long(), values=nothing))
-        if not own.features.covariance.numel():
-            return self.prior.structure()
-        joint = self.prior.join(train).structure()
-        if joint is None:
-            return None
-        (hat,), (columns, values, covariance) = joint
-        if covariance.shape != own.features.covariance.shape:
-            return None
-        features = joint.features._replace(columns=columns[..., :m, :], values=values[..., :m, :])
-        return Structure((hat._replace(x=hat.x[..., :m]),), features)
 
     def _variance_by_solves(self) -> Tensor:
         left = self.cross().to_dense().mT
@@ -146,7 +130,9 @@ class PosteriorLinearOperator(ExactLinearOperator):
 
     def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> Self:
         train = self.train._getitem(slice(None), slice(None), *batch_indices)
-        return type(self)(self.prior._getitem(row_index, col_index, *batch_indices), train, self.term)
+        return type(self)(
+            self.prior._getitem(row_index, col_index, *batch_indices), train, self.term
+        )
 
     def _get_indices(self, row_index: Tensor, col_index: Tensor, *batch_indices: Tensor) -> Tensor:
         (rows, row_index), (columns, col_index) = (

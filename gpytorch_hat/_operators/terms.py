@@ -113,7 +113,9 @@ class PeriodicLinearOperator(LowRankOperator):
         phases, columns = distinct_phases(x)
         if len(phases) > MOST_PHASES or (x.requires_grad and torch.is_grad_enabled()):
             return None
-        return Features(columns, torch.ones_like(x), circular_hat(phases.unsqueeze(-1), phases, self.parameter))
+        return Features(
+            columns, torch.ones_like(x), circular_hat(phases.unsqueeze(-1), phases, self.parameter)
+        )
 
 
 class KnottedLinearOperator(LowRankOperator):
@@ -137,9 +139,17 @@ class KnottedLinearOperator(LowRankOperator):
 
 def _unexpanded(operator: PointwiseOperator) -> tuple[Tensor, Tensor, Tensor]:
     dims = operator.batch_dim
-    return collapse(operator.x1, dims), collapse(operator.x2, dims), collapse(operator.parameter, dims)
+    return (
+        collapse(operator.x1, dims),
+        collapse(operator.x2, dims),
+        collapse(operator.parameter, dims),
+    )
 
 
 def _graph_structure(kind: str, operator: PointwiseOperator) -> Structure:
-    x, parameter, scale = operator.x1[..., 0], operator.parameter[..., 0, 0], operator.scale[..., 0, 0]
+    x, parameter, scale = (
+        operator.x1[..., 0],
+        operator.parameter[..., 0, 0],
+        operator.scale[..., 0, 0],
+    )
     return Structure((GraphTerm(kind, x, parameter, scale),), Features.none(x))

@@ -81,7 +81,9 @@ def _add_tile(
 
 
 @subroutine
-def eliminate(front: Floats, size: int, kept: int, passive: int, factor: Floats, scale: Floats) -> None:
+def eliminate(
+    front: Floats, size: int, kept: int, passive: int, factor: Floats, scale: Floats
+) -> None:
     """Eliminate the pivots from the edge weights in the lower triangle of ``front``.
 
     Each diagonal entry is taken as the sum of its row's weights, so nothing is ever
@@ -106,7 +108,9 @@ def eliminate(front: Floats, size: int, kept: int, passive: int, factor: Floats,
 
 
 @subroutine
-def extend_resistances(front: Floats, size: int, kept: int, passive: int, factor: Floats, scale: Floats) -> None:
+def extend_resistances(
+    front: Floats, size: int, kept: int, passive: int, factor: Floats, scale: Floats
+) -> None:
     """Extend the effective resistances ``R`` among the kept nodes to the whole front.
 
     With ``p = w / d`` for pivot ``k``: ``R[k, i] = 1 / d + (p R)[i] - p R p / 2``. Unlike

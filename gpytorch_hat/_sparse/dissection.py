@@ -30,21 +30,22 @@ class Tree(NamedTuple):
     edges: Ints
 
 
-def dissect(window: Ints) -> Tree:
-    """Split edges into a tree of boxes."""
+def dissect(window: Ints, thickness: float) -> Tree:
+    """Split edges into a tree of boxes; a cut along the cylinder severs ``thickness`` a ring."""
     count = len(window)
     # These sizes bound the worst case. Pages that stay untouched cost nothing.
     parent, second, edge_start = np.empty((3, 2 * count + 1), np.int32)
     edges = np.empty(count, np.int32)
     runs, spare = np.empty((2, count, 2), np.int32)
     pending = np.empty((count, 4), np.int32)
-    boxes = _dissect(window, parent, second, edge_start, edges, runs, spare, pending)
+    boxes = _dissect(window, thickness, parent, second, edge_start, edges, runs, spare, pending)
     return Tree(parent[:boxes].copy(), second[:boxes].copy(), edge_start[: boxes + 1].copy(), edges)
 
 
 @routine
 def _dissect(
     window: Ints,
+    thickness: float,
     parent: Ints,
     second: Ints,
     edge_start: Ints,
@@ -68,7 +69,7 @@ def _dissect(
         if count > _LEAF_EDGES:
             middle, lower, severed = _best_ring_cut(window, runs, bottom, top, count)
             # A whole cylinder falls apart only when it is cut along two lines.
-            if 4.0 * (top - bottom) * (1 + whole) < severed:
+            if 4.0 * thickness * (top - bottom) * (1 + whole) < severed:
                 middle, top, lower = _cut_along(window, runs, bottom, top, spare)
                 whole = 0
             pending[waiting, 0], pending[waiting, 1] = bottom, box

@@ -1,16 +1,18 @@
 """The factorised covariance of one series."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 
 from . import graphs
 from .jit import Floats, Ints, routine
 from .laplacian import Graph, Laplacian
-from .terms import Features, Hat, Term, extend, feature_edges
+from .terms import Features, Term, extend, split_lead
+from .variance import posterior_variances
 from .weights import WeightPosterior
 
 _QUERIES_PER_PASS = 500_000  # Bounds the memory of a variance, whatever the number of queries.
-_LEAST_NOISE = 1e-8  # For a variance with features, relative to the hat; less would cancel.
 
 
 class SeriesFactor:
@@ -23,9 +25,8 @@ class SeriesFactor:
     def __init__(self, x: Floats, terms: list[Term], features: Features, noise: Floats) -> None:
         self._order = None if (x[1:] >= x[:-1]).all() else np.argsort(x)
         self._x, self._noise, self._terms = self._sorted(x), self._sorted(noise), terms
-        self._features = features._replace(
-            index=self._sorted(features.index.T).T, values=self._sorted(features.values.T).T
-        )
+        columns, values = (self._sorted(rows.T).T for rows in features[:2])
+        self._features = Features(columns, values, features.covariance)
         graph = self._covariance_graph()
         self._ends = graph.ends
         self._laplacian = Laplacian(graph, torch.get_num_threads())
@@ -33,20 +34,18 @@ class SeriesFactor:
         self.logdet = self._laplacian.logdet + self._weights.logdet
 
     def _covariance_graph(self) -> Graph:
-        # The longest hat shapes the dissection; the other terms' edges are short beside it.
-        x, terms, (index, values, covariance) = self._x, self._terms, self._features
-        hats = [term for term in terms if isinstance(term, Hat)]
-        self._lead = lead = max(hats, default=Hat(np.finfo(float).tiny, 0.0))
-        graph, self._noise_edges = graphs.covariance_graph(x, *lead, self._noise)
-        self._places: list[Ints | slice] = [slice(None)]
-        if terms == [lead] and not len(covariance):
+        x, features = self._x, self._features
+        self._lead, others = split_lead(self._terms)
+        graph, self._noise_edges = graphs.covariance_graph(x, *self._lead, self._noise)
+        self._places: Sequence[Ints | slice] = [slice(None)]
+        if not others and not len(features.covariance):
             return graph
-        k = np.arange(len(x))
-        extras = [term.edges(x) for term in terms if term is not lead]
-        extras.append(feature_edges(index, values, k, k + 1, graph.ground))
-        sizes = np.cumsum([len(part.ends) for part in (graph, *extras[:-1])])
-        graph, place = extend(graph, self._noise_edges, extras, len(covariance))
-        self._places, self._noise_edges = list(np.split(place, sizes)), place[self._noise_edges]
+        extras = [term.covariance(x) for term in others]
+        extras.append(features.edges(graph.ends[self._noise_edges], graph.ground))
+        thickness = 1 + sum(term.thickness(x) for term in others)
+        graph = graph._replace(border=len(features.covariance), thickness=thickness)
+        graph, places = extend(graph, self._noise_edges, extras)
+        self._places, self._noise_edges = places, places[0][self._noise_edges]
         return graph
 
     def solve(self, rhs: Floats) -> Floats:
@@ -64,7 +63,7 @@ class SeriesFactor:
         Returns the derivatives by the noise, by the features' values and covariance, and then
         for each term by ``x`` and its two fields.
         """
-        left, right, n = self._sorted(left), self._sorted(right), len(self._x)
+        left, right = self._sorted(left), self._sorted(right)
         by_weight = np.zeros(len(self._ends))
         if logdet_weight:
             by_weight = self._laplacian.resistances(self._weights.covariance)
@@ -73,13 +72,16 @@ class SeriesFactor:
         by_values, by_covariance = np.zeros_like(values), np.zeros_like(covariance)
         if len(covariance) and logdet_weight:
             by_covariance = logdet_weight * self._weights.logdet_gradient()
-            by_values = -np.diff(by_weight[self._places[-1]].reshape(n, 2, -1), axis=1)[:, 0]
+            by_values = self._features.by_values(by_weight[self._places[-1]])
 
         sums = np.zeros((self._laplacian.node_count, 2))
         for u, v in zip(left, right, strict=True):
             _add_products(self._ends, u, v, sums, by_weight)
             if len(covariance):
-                loads = [np.bincount(index.ravel(), (values * w[:, None]).ravel(), len(covariance)) for w in (u, v)]
+                loads = [
+                    np.bincount(index.ravel(), (values * w[:, None]).ravel(), len(covariance))
+                    for w in (u, v)
+                ]
                 by_covariance += np.outer(*loads)
                 for w, load in zip((v, u), loads, strict=True):
                     by_values += w[:, None] * np.einsum("cd,d", covariance, load)[index]
@@ -93,36 +95,24 @@ class SeriesFactor:
             result += [self._unsorted(by_x), *by_fields]
         return result
 
-    def variances(self, queries: Floats, index: Ints, values: Floats) -> Floats:
-        """Return the posterior variance of the only hat plus the features ``values`` at ``index``."""
-        out = np.empty(len(queries))
+    def variances(self, queries: Floats, columns: Ints, values: Floats, term: int | None) -> Floats:
+        """Return posterior variances: of the sum, given the queries' features, or of one term."""
+        own, only = self._features, None if term is None else self._terms[term]
+        wider = (0, 0), (0, columns.shape[1] - own.columns.shape[1])  # Queries may lie off knots.
+        out, ranked = np.empty(len(queries)), np.argsort(queries)
         passes = -(-len(queries) // _QUERIES_PER_PASS)
-        ranked = np.argsort(queries)
         for first in range(passes):
             chosen = ranked[first::passes]
-            out[chosen] = self._sweep(queries[chosen], index[chosen], values[chosen])
+            at = np.searchsorted(self._x, queries[chosen])
+            features = Features(
+                np.insert(np.pad(own.columns, wider, "edge"), at, columns[chosen], axis=0),
+                np.insert(np.pad(own.values, wider), at, values[chosen], axis=0),
+                self._weights.covariance,
+            )
+            x, noise = np.insert(self._x, at, queries[chosen]), np.insert(self._noise, at, np.inf)
+            asked = at + np.arange(len(at))
+            out[chosen] = posterior_variances(x, self._terms, features, noise, asked, only)
         return out
-
-    def _sweep(self, queries: Floats, index: Ints, values: Floats) -> Floats:
-        (length, scale), weights = self._lead, self._weights.covariance
-        at = np.searchsorted(self._x, queries)
-        asked = at + np.arange(len(at))
-        noise = np.maximum(self._noise / scale, _LEAST_NOISE if len(weights) else 0.0)
-        noise = np.insert(noise, at, np.inf)
-        graph, chords = graphs.precision_graph(np.insert(self._x, at, queries), length, noise)
-        if not len(weights):
-            return scale * Laplacian(graph, torch.get_num_threads()).resistances(weights)[chords[asked]]
-
-        # An observation sees `W(exit) - W(entry) + U w`, which borders the precision of `W`.
-        k, own = np.arange(len(noise)), self._features
-        loads = np.insert(own.values, at, 0.0, axis=0) / noise[:, None]
-        extra = feature_edges(np.insert(own.index, at, index, axis=0), loads, 2 * k, 2 * k + 1, graph.ground)
-        bordered, place = extend(graph, chords, [extra], len(weights))
-        found = Laplacian(bordered, torch.get_num_threads()).resistances(-weights / scale)[place]
-        cross = -np.diff(found[len(graph.ends) :].reshape(len(k), 2, -1)[asked], axis=1)[:, 0]
-        block = weights[index[:, :, None], index[:, None, :]]
-        hat = scale * (found[chords[asked]] + (cross * values).sum(-1))
-        return hat + np.einsum("ka,kab,kb->k", values, block, values)
 
     def _sorted(self, values: np.ndarray) -> np.ndarray:
         if self._order is None:

@@ -12,7 +12,7 @@ from .jit import Floats, Ints, routine, subroutine
 from .laplacian import Graph
 
 # Stands for an infinite conductance; the elimination never subtracts, so it does no harm.
-_SHORT_CIRCUIT = 1e100
+SHORT_CIRCUIT = 1e100
 
 
 def covariance_graph(x: Floats, length: float, scale: float, noise: Floats) -> tuple[Graph, Ints]:
@@ -27,16 +27,16 @@ def covariance_graph(x: Floats, length: float, scale: float, noise: Floats) -> t
     return Graph(len(x), ends[:count], weight[:count], window[:count]), observed
 
 
-def precision_graph(x: Floats, length: float, noise: Floats) -> tuple[Graph, Ints]:
+def precision_graph(x: Floats, length: float, scale: float, trust: Floats) -> tuple[Graph, Ints]:
     """Return the graph whose Laplacian is the posterior precision of ``W``, and its chords.
 
-    It is the planar dual of the covariance graph. Nodes are the events, segments join
-    consecutive ones, and observation ``k`` is a chord of conductance ``1 / noise[k]`` from
-    its entry to its exit. The resistance across a chord is the posterior variance of ``f``
-    there, so a point of infinite noise is a query.
+    It is the planar dual of the covariance graph. Observation ``k`` enters at node ``2 k`` and
+    leaves at ``2 k + 1``; segments join consecutive events, and each observation is a chord
+    whose conductance ``trust[k]`` is one over its noise. The resistance across a chord is the
+    posterior variance of ``f`` there, so a point without trust is a query.
     """
     ends, weight, window, chords = _allocate(len(x))
-    _fill_precision(x, length, noise, ends, weight, window, chords)
+    _fill_precision(x, length, scale, trust, ends, weight, window, chords)
     return Graph(2 * len(x) - 1, ends, weight, window), chords
 
 
@@ -119,19 +119,19 @@ def pull_back(x: Floats, length: float, by_weight: Floats, by_x: Floats) -> tupl
 def _fill_precision(
     x: Floats,
     length: float,
-    noise: Floats,
+    scale: float,
+    trust: Floats,
     ends: Ints,
     weight: Floats,
     window: Ints,
     chords: Ints,
 ) -> None:
-    # Observation `k` enters at node `2 k` and leaves at node `2 k + 1`.
     i = j = e = a = a_leaves = 0
     for _ in range(2 * len(x) - 1):
         i, j = i + a_leaves, j + 1 - a_leaves
         if not a_leaves:
             ends[e, 0], ends[e, 1], window[e, 0], window[e, 1] = 2 * a, 2 * a + 1, i, j
-            weight[e], chords[a] = min(1.0 / noise[a], _SHORT_CIRCUIT), e
+            weight[e], chords[a] = trust[a], e
             e += 1
         b, b_leaves = _event(x, length, i, j)
         ends[e, 0], ends[e, 1], window[e, 0], window[e, 1] = (
@@ -140,6 +140,6 @@ def _fill_precision(
             i,
             j,
         )
-        weight[e] = min(1.0 / _share(x, length, a, a_leaves, b, b_leaves), _SHORT_CIRCUIT)
+        weight[e] = min(1.0 / (scale * _share(x, length, a, a_leaves, b, b_leaves)), SHORT_CIRCUIT)
         e += 1
         a, a_leaves = b, b_leaves

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._errors import require_memory
 from . import sweeps
 from .dissection import dissect
 from .fronts import find_fronts
@@ -29,6 +30,7 @@ class Graph(NamedTuple):
     weight: Floats
     window: Ints
     border: int = 0
+    thickness: float = 1.0
 
 
 class Laplacian:
@@ -39,7 +41,7 @@ class Laplacian:
 
     def __init__(self, graph: Graph, threads: int) -> None:
         self._ground, self.node_count = graph.ground, graph.ground + 1 + graph.border
-        self._tree = dissect(graph.window)
+        self._tree = dissect(graph.window, graph.thickness)
         self._fronts = fronts = find_fronts(self._tree, graph.ends, graph.ground, self.node_count)
         self._threads = max(1, min(threads, len(graph.ends) // _EDGES_PER_THREAD))
         self._waves, self._forks = _schedule(self._tree.second, self._threads)
@@ -47,6 +49,12 @@ class Laplacian:
 
         pivots = fronts.size - fronts.kept
         lengths = pivots * self._ld
+        require_memory(
+            8 * (int(lengths.sum()) + 6 * int(self._ld.max()) ** 2),
+            "The sparse factorisation",
+            "Its size grows with the second-longest lengthscale of a sum, and with the rank of "
+            "any features.",
+        )
         self._pivots = sweeps.Pivots(
             factor=_aligned(lengths.sum()),
             factor_start=lengths.cumsum() - lengths,

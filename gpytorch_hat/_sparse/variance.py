@@ -1,0 +1,74 @@
+"""Posterior variances at many points at once, as resistances in the dual graph.
+
+The unknowns are each term's Brownian motion at its events. An observation sees the sum of
+one difference from each motion, and the features; a query is an observation without trust.
+"""
+
+import itertools
+
+import numpy as np
+import torch
+
+from . import graphs
+from .jit import Floats, Ints
+from .laplacian import Laplacian
+from .terms import Edges, Features, Term, extend, split_lead
+
+# Sums bring weights of both signs, which would cancel if the noise were less than this share.
+_LEAST_NOISE = 1e-8
+
+
+def posterior_variances(
+    x: Floats, terms: list[Term], features: Features, noise: Floats, asked: Ints, only: Term | None
+) -> Floats:
+    """Return the variance of the sum, or of ``only`` one term, at the points ``asked``.
+
+    ``x`` is sorted and includes those points, with infinite ``noise``. The features carry
+    their posterior covariance.
+    """
+    lead, others = split_lead(terms)
+    weights = features.covariance
+    # Variances are taken in a unit near the terms' own, so that a short circuit is one.
+    unit = max((term.scale for term in terms), default=noise.min())
+    if not others and not len(weights):
+        trust = 1 / np.maximum(noise / unit, 1 / graphs.SHORT_CIRCUIT)
+        graph, chords = graphs.precision_graph(x, lead.length, 1.0, trust)
+        return unit * Laplacian(graph, torch.get_num_threads()).resistances(weights)[chords[asked]]
+
+    trust = 1 / np.maximum(noise / unit, _LEAST_NOISE * lead.scale / unit + 1 / graphs.SHORT_CIRCUIT)
+    graph, anchors = graphs.precision_graph(x, lead.length, lead.scale / unit, trust)
+    chords, pairs, extras, ties = [anchors], [graph.ends[anchors]], [], []
+    for term in others:
+        edges, own = term.precision(x, trust, unit)
+        first = graph.ground + 1
+        extras.append(edges._replace(ends=edges.ends + first))
+        chords.append(own)
+        pairs.append(extras[-1].ends[own])
+        graph = graph._replace(ground=extras[-1].ends.max(), thickness=graph.thickness + term.thickness(x))
+        # Only differences of a motion count, so one edge may tie it to the first.
+        ties.append(Edges(np.array([[0, first]]), np.ones(1), np.zeros(1, int)))
+
+    # The square of a sum of two differences has four cross terms, two of them negative.
+    signs = np.array([-1.0, 1.0, 1.0, -1.0])
+    crossings = [
+        Edges(np.stack([a.repeat(2, 1), np.tile(b, 2)], -1).reshape(-1, 2), np.outer(trust, signs).ravel(), np.arange(len(x)).repeat(4))
+        for a, b in itertools.combinations(pairs, 2)
+    ]
+    loads = features._replace(values=features.values * trust[:, None])
+    borders = [loads.edges(pair, graph.ground) for pair in pairs]
+    graph, places = extend(graph._replace(border=len(weights)), anchors, extras + crossings + borders + ties)
+    found = Laplacian(graph, torch.get_num_threads()).resistances(-weights / unit)
+
+    parts = iter(found[place] for place in places)
+    alone = [next(parts)[own[asked]] for own in chords]
+    if only is not None:
+        return unit * alone[[term is only for term in (lead, *others)].index(True)]
+    columns, values = features.columns[asked], features.values[asked]
+    total = np.sum(alone, 0)
+    for _ in crossings:
+        total += (next(parts).reshape(-1, 4)[asked] * signs).sum(-1)
+    for _ in borders:
+        total += (features.by_values(next(parts))[asked] * values).sum(-1)
+    for column, value in zip(columns.T, values.T, strict=True):
+        total += value * (weights[column[:, None], columns] * values).sum(-1) / unit
+    return unit * total
