@@ -1,15 +1,20 @@
 """The tutorial model, test series and a timer, shared by the benchmarks."""
 
+import multiprocessing
+import resource
 import statistics
 import time
 import warnings
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import gpytorch
 import numpy as np
 import pandas as pd
 import torch
+from scipy.optimize import minimize_scalar
 
-from gpytorch_hat import DeformationWarning, HatKernel
+from gpytorch_hat import DeformationWarning, HatKernel, lengthscale_bound
 
 warnings.simplefilter("ignore", DeformationWarning)  # Some cases set short lengthscales on purpose.
 
@@ -41,12 +46,59 @@ def series(n, layout="random"):
     return torch.tensor(x), torch.tensor(np.sin(x / 20) + 0.3 * random.normal(size=n))
 
 
+def add_series_option(parser):
+    parser.add_argument(
+        "--series",
+        nargs=3,
+        action="append",
+        default=[],
+        metavar=("CSV", "TIME", "VALUE"),
+        help="a file, its column of timestamps and its column of values; may be repeated",
+    )
+
+
 def read_series(path, time_column, value_column):
-    """Return a CSV file's times, in hours from the first, and its values."""
+    """Return a CSV file's name, its times in hours since the first midnight, and its values."""
     table = pd.read_csv(path, usecols=[time_column, value_column], parse_dates=[time_column])
     table = table.drop_duplicates().sort_values(time_column)
-    hours = (table[time_column] - table[time_column].min()) / pd.Timedelta(hours=1)
-    return torch.tensor(hours.to_numpy()), torch.tensor(table[value_column].to_numpy(float))
+    hours = (table[time_column] - table[time_column].min().floor("D")) / pd.Timedelta(hours=1)
+    values = table[value_column].to_numpy(float)
+    return Path(path).stem, torch.tensor(hours.to_numpy()), torch.tensor(values)
+
+
+@torch.no_grad()
+def best_likelihood(x, y, points, least_noise=0.0):
+    """Scan the hat's lengthscale, sharing no optimiser with `fit`.
+
+    The mean and outputscale have closed forms, and Brent's method finds the noise ratio.
+    """
+    n, kernel = len(x), HatKernel().double().eval()
+    columns = torch.stack([y - y.mean(), torch.ones_like(y)], -1)
+
+    def loss(log_ratio, matrix):
+        system = matrix.add_jitter(np.exp(log_ratio)).system()
+        (yy, y1), (_, ones) = (columns.T @ system.solve(columns)).tolist()
+        misfit = yy - y1**2 / ones
+        scale = max(misfit / n, least_noise / np.exp(log_ratio))
+        return (misfit / scale + system.factor.logdet.item() + n * np.log(2 * np.pi * scale)) / 2
+
+    def profile(lengthscale):
+        kernel.lengthscale = lengthscale
+        matrix = kernel(x).evaluate_kernel()
+        return -minimize_scalar(loss, bounds=(-20, 6), args=(matrix,), options={"xatol": 0.01}).fun
+
+    low, high = 1.000001 * lengthscale_bound(x).item(), 2 * (x.max() - x.min()).item()
+    return max(map(profile, np.geomspace(low, high, points)))
+
+
+def with_peak(function, *args):
+    return function(*args), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+
+
+def in_new_process(function, *args):
+    """Return a function's result, and the peak memory of its process in GB (on Linux)."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        return pool.submit(with_peak, function, *args).result()
 
 
 def training_step(model):

@@ -1,13 +1,10 @@
 """Time a training step, predictions and the monitor against the alternatives."""
 
 import argparse
-import multiprocessing
-import resource
-from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import torch
-from common import Tutorial, header, row, seconds, series, training_step
+from common import Tutorial, header, in_new_process, row, seconds, series, training_step
 from gpytorch.kernels import PiecewisePolynomialKernel
 from scipy.linalg import cho_solve_banded, cholesky_banded
 
@@ -51,16 +48,6 @@ def prediction_time(n, b):
         return posterior.mean, posterior.variance
 
     return seconds(predict)
-
-
-def with_peak(function, *args):
-    return function(*args), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-
-
-def in_new_process(function, *args):
-    """Return a function's result, and the peak memory of its process in GB (on Linux)."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-        return pool.submit(with_peak, function, *args).result()
 
 
 def small():

@@ -1,35 +1,45 @@
 """A bounded hat kernel for GPyTorch, with a deformation monitor and exact sparse inference."""
 
+from ._diagnostics.components import Component, Components, components
 from ._diagnostics.deformation import deformation
+from ._diagnostics.generalization import generalization_error
 from ._diagnostics.monitor import DeformationMonitor
 from ._diagnostics.report import DeformationReport
 from ._errors import DeformationWarning
+from ._fitting.average import AveragedPosterior, average
 from ._fitting.fit import FitResult, fit
-from ._kernels.gaps import lengthscale_bound
+from ._fitting.profile import LikelihoodTerms, lml_profile, lml_terms
+from ._kernels.gaps import lengthscale_bound, margin_bound
 from ._kernels.hat import HatKernel
 from ._kernels.parametric import FeatureKernel, WienerKernel
 from ._kernels.periodic import PeriodicHatKernel
 from ._kernels.sum import SumKernel
 from ._kernels.wendland import WendlandKernel
-from ._diagnostics.components import Component, Components, components
 from ._model import HatGP
 
 __all__ = [
+    "AveragedPosterior",
+    "Component",
+    "Components",
     "DeformationMonitor",
     "DeformationReport",
     "DeformationWarning",
+    "FeatureKernel",
     "FitResult",
     "HatGP",
     "HatKernel",
-    "deformation",
-    "fit",
-    "FeatureKernel",
-    "WienerKernel",
+    "LikelihoodTerms",
     "PeriodicHatKernel",
     "SumKernel",
     "WendlandKernel",
-    "Component",
-    "Components",
+    "WienerKernel",
+    "average",
     "components",
+    "deformation",
+    "fit",
+    "generalization_error",
     "lengthscale_bound",
+    "lml_profile",
+    "lml_terms",
+    "margin_bound",
 ]

@@ -1,9 +1,13 @@
-"""How finely a season can be resolved on given times."""
+"""The terms that ``HatGP`` adds for seasons."""
 
 import math
 
+import torch
 from torch import Tensor
 
+from ._kernels.constraints import LogInterval
+from ._kernels.gaps import lengthscale_bound
+from ._kernels.hat import HatKernel
 from ._kernels.periodic import PeriodicHatKernel
 from ._linalg.circle import distinct_phases, interpolate
 
@@ -29,3 +33,14 @@ def seasonal_kernel(times: Tensor, period: float) -> PeriodicHatKernel:
         samples = round(period / times.unique().diff().median().item())
         knots = min(max(samples, _FEWEST_KNOTS), _OFF_GRID_KNOTS)
     return PeriodicHatKernel(period, knots, origin).initialize_from_data(times)
+
+
+def drift_kernel(times: Tensor, periods: list[float]) -> HatKernel:
+    """Return a hat that is slower than every season, and spans the shortest at least twice.
+
+    Left free, the likelihood spends it on short fluctuations, and it bridges no missing day.
+    """
+    floor = max(*periods, 2 * min(periods), lengthscale_bound(times).item())
+    lower = torch.full((1, 1), floor, dtype=torch.float64)
+    upper = 1e3 * lower.clamp_min((times.max() - times.min()).item())
+    return HatKernel(lengthscale_constraint=LogInterval(lower, upper, start=1.5 * lower))

@@ -1,11 +1,12 @@
 import copy
+import datetime
 import pickle
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import assert_close, assert_matches_twin, layout, log_likelihood, wave
+from helpers import assert_close, assert_matches_twin, formula, layout, log_likelihood, wave
 from linear_operator.utils.errors import NotPSDError
 
 from gpytorch_hat import HatGP, fit
@@ -104,6 +105,33 @@ def test_saving():
 def test_bad_input(x, y, noise, cause):
     with pytest.raises(ValueError, match=cause):
         HatGP(x, y, noise=noise)
+
+
+def week(hours):
+    return torch.sin(hours * 2 * torch.pi / 24) * (1 + (hours % 168 < 120))
+
+
+@pytest.mark.parametrize(("jitter", "knots"), [(0, [24, 168]), (0.7, [24, 168])])
+def test_seasons_fill_a_missing_day(jitter, knots, no_dense):
+    x = 7.5 + layout("grid", 1000) + jitter * torch.rand(1000)
+    y, held = week(x) + 0.1 * torch.randn(1000), (x > 500) & (x < 524)
+    model = HatGP(x[~held], y[~held], periods=(24, 168))
+    seasons = [term.base_kernel for term in model.covar_module.kernels[1:3]]
+    assert [season.knots for season in seasons] == pytest.approx(knots, rel=0.03 * (jitter > 0))
+    assert fit(model).deformation.status == "ok"
+    assert (model(x[held]).mean - week(x[held])).square().mean().sqrt() < 0.08
+    assert_matches_twin(model, x[held] + 0.1, formula(model.covar_module), 1e-6)
+
+
+def test_periods_take_the_form_of_the_times():
+    expected = HatGP(SECONDS, COUNTS, periods=[86400]).eval()(SECONDS[:5] + 1800)
+    for day in (pd.Timedelta(days=1), datetime.timedelta(days=1), np.timedelta64(1, "D")):
+        model = HatGP(TIMES.tolist(), COUNTS, periods=[day]).eval()
+        assert_close(model(TIMES[:5] + pd.Timedelta(minutes=30)).mean, expected.mean, 0)
+    with pytest.raises(TypeError, match="timedeltas"):
+        HatGP(TIMES, COUNTS, periods=[24])
+    with pytest.raises(ValueError, match="same phase"):
+        HatGP(SECONDS, COUNTS, periods=[24])
 
 
 def test_text_is_refused():

@@ -3,17 +3,14 @@
 from dataclasses import dataclass
 
 import torch
-from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import Kernel
-from gpytorch.lazy import LazyEvaluatedKernelTensor
 from gpytorch.models import ExactGP
 from torch import Tensor
 
-from .._kernels.strategy import ExactPredictionStrategy
 from .._kernels.sum import split_terms
 from .._linalg.structure import Features
 from .._linalg.system import System
-from .._operators.pointwise import PointwiseOperator, SumKernelOperator
+from .._operators.pointwise import PointwiseOperator
 from .._operators.posterior import PosteriorLinearOperator
 from .._operators.terms import DotLinearOperator, KnottedLinearOperator
 from .._series import Series
@@ -66,34 +63,25 @@ def components(model: ExactGP, x: Series) -> Components:
         TypeError: If the model's ``forward`` does not return a kernel's own output.
     """
     with replicate(model) as replica:
-        stock, test = replica.model.prediction_strategy, replica.prior(x)
-        lazies = [dist.lazy_covariance_matrix for dist in (stock.train_prior_dist, test)]
-        if not isinstance(lazies[0], LazyEvaluatedKernelTensor) or len(test.event_shape) > 1:
-            raise TypeError(
-                "components needs a single-task model that returns `kernel(x)` as it is."
-            )
-        observed, asked = (split_terms(lazy.kernel, [lazy.x1]) for lazy in lazies)
-        total = SumKernelOperator(*(operator for _, operator in observed))
-        prior = MultivariateNormal(stock.train_prior_dist.mean, total)
-        strategy = ExactPredictionStrategy(
-            stock.train_inputs, prior, stock.train_labels, stock.likelihood
-        )
+        strategy, prior_mean, asked = replica.exact_view(x)
         train, residual = strategy.training_data()
         system, weights = train.system(), strategy.weights(train, residual)
 
         originals = dict(zip(replica.model.modules(), model.modules(), strict=True))
         terms = []
-        for k, (kernel, operator) in enumerate(asked):
+        lazy = replica.model.prediction_strategy.train_prior_dist.lazy_covariance_matrix
+        kernels = [kernel for kernel, _ in split_terms(lazy.kernel, [lazy.x1[..., :1, :]])]
+        for k, (kernel, operator) in enumerate(zip(kernels, asked.terms, strict=True)):
             posterior = PosteriorLinearOperator(operator, train, term=k)
             mean = posterior.compact().cross()._matmul(weights).squeeze(-1)
             if isinstance(operator, DotLinearOperator | KnottedLinearOperator):
-                moments = _feature_moments(total.terms[k], operator, system, weights)
+                moments = _feature_moments(train.prior.terms[k], operator, system, weights)
             else:
                 moments = (posterior.diagonal().clamp_min(0),)
             terms.append(
-                Component(originals[kernel], *(t.to(total.dtype) for t in (mean, *moments)))
+                Component(originals[kernel], *(t.to(asked.dtype) for t in (mean, *moments)))
             )
-        return Components(test.mean, tuple(terms))
+        return Components(prior_mean, tuple(terms))
 
 
 def _feature_moments(

@@ -9,12 +9,15 @@ from typing import NamedTuple
 import torch
 from gpytorch import settings
 from gpytorch.distributions import MultivariateNormal
+from gpytorch.lazy import LazyEvaluatedKernelTensor
 from gpytorch.models import ExactGP
 from torch import Tensor
 
 from .._errors import DeformationWarning
 from .._exact_gp import exact_settings, observed_rows, prior, require_exact_gp
 from .._kernels.strategy import ExactPredictionStrategy
+from .._kernels.sum import split_terms
+from .._operators.pointwise import SumKernelOperator
 from .._series import Series, as_numbers
 
 _BLOCK = 1024  # Queries at a time for other kernels, whose test covariance is dense.
@@ -30,13 +33,9 @@ class Moments(NamedTuple):
 class Replica:
     """A model in eval mode that takes inputs as its user holds them. See ``replicate``."""
 
-    def __init__(self, model: ExactGP, as_training: bool) -> None:
+    def __init__(self, model: ExactGP) -> None:
         self.model = model
         self.inputs, targets = model.train_inputs, model.train_targets
-        if as_training:  # The next step would do this, and so set the bounds and input transforms.
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", DeformationWarning)
-                prior(model).lazy_covariance_matrix.evaluate_kernel()
         model.eval()
         with settings.skip_posterior_variances():
             first = self._call([x[..., :1, :] for x in self.inputs])
@@ -51,16 +50,37 @@ class Replica:
     def prior(self, x: Series) -> MultivariateNormal:
         """Return the prior at ``x``."""
         with settings.prior_mode():
-            return self._call(self._complete(x))
+            return self._call(self.complete(x))
+
+    def exact_view(self, x: Series) -> tuple[ExactPredictionStrategy, Tensor, SumKernelOperator]:
+        """Return an exact strategy for any kernel, and the prior mean and covariance at ``x``."""
+        stock, test = self.model.prediction_strategy, self.prior(x)
+        priors = stock.train_prior_dist, test
+        if (
+            not isinstance(test.lazy_covariance_matrix, LazyEvaluatedKernelTensor)
+            or test.mean.dim() > test.loc.dim()
+        ):
+            raise TypeError(
+                "This needs a single-task model whose covariance is a plain `kernel(x)`."
+            )
+        observed, asked = (
+            SumKernelOperator(*(term for _, term in split_terms(lazy.kernel, [lazy.x1])))
+            for lazy in (dist.lazy_covariance_matrix for dist in priors)
+        )
+        train = MultivariateNormal(stock.train_prior_dist.mean, observed)
+        strategy = ExactPredictionStrategy(
+            stock.train_inputs, train, stock.train_labels, stock.likelihood
+        )
+        return strategy, test.mean, asked
 
     def means(self, x: Series | None = None) -> Moments:
         """Return the means at ``x``, or else at the training inputs."""
         with settings.skip_posterior_variances():
-            return self._moments(self.inputs if x is None else self._complete(x), variance=False)
+            return self._moments(self.inputs if x is None else self.complete(x), variance=False)
 
     def variances(self, x: Series) -> Moments:
         """Return the variances at ``x``, without the floor that GPyTorch puts under them."""
-        return self._moments(self._complete(x), variance=True)
+        return self._moments(self.complete(x), variance=True)
 
     def _moments(self, inputs: tuple[Tensor, ...], variance: bool) -> Moments:
         def evaluate(block: tuple[Tensor, ...]) -> Tensor:
@@ -82,7 +102,7 @@ class Replica:
         transform = getattr(self.model, "transform_inputs", lambda x: x)
         return self.model(transform(inputs[0]), *inputs[1:])
 
-    def _complete(self, x: Series) -> tuple[Tensor, ...]:
+    def complete(self, x: Series) -> tuple[Tensor, ...]:
         """Add any further inputs of the model, such as a task index, from the nearest row."""
         first, *others = self.inputs
         x = as_numbers(x, "x")
@@ -97,7 +117,7 @@ class Replica:
 
 
 @contextlib.contextmanager
-def replicate(model: ExactGP) -> Iterator[Replica]:
+def training_copy(model: ExactGP) -> Iterator[ExactGP]:
     """Copy a model, less its rows without a target, leaving it and the random state untouched."""
     require_exact_gp(model)
     data = (*model.train_inputs, model.train_targets)
@@ -105,7 +125,18 @@ def replicate(model: ExactGP) -> Iterator[Replica]:
     with torch.no_grad(), torch.random.fork_rng(devices), exact_settings():
         twin = copy.deepcopy(model, {id(tensor): tensor.detach() for tensor in data})
         twin.train()  # BoTorch's models show their untransformed inputs only in this mode.
-        for child in twin.children():  # An input transform must not learn where it would not have.
+        for child in twin.children():  # A bound or a transform must not be set unless it is due.
             child.train(model.training)
         with observed_rows(twin):
-            yield Replica(twin, model.training)
+            if model.training:  # The next step would do this, and so set them.
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore", DeformationWarning)
+                    prior(twin).lazy_covariance_matrix.evaluate_kernel()
+            yield twin
+
+
+@contextlib.contextmanager
+def replicate(model: ExactGP) -> Iterator[Replica]:
+    """Like ``training_copy``, for predictions."""
+    with training_copy(model) as twin:
+        yield Replica(twin)

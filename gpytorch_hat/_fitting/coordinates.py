@@ -37,12 +37,14 @@ class Coordinates:
         self.parameters = [raw for _, raw, _ in named]
         self._blocks: list[_Block] = []
         kinds: list[str] = []
-        lower, upper = [], []
+        lower, upper, has_prior = [], [], []
+        priors = {name for name, *_ in model.named_priors()}
         for name, raw, constraint in named:
             is_log = constraint is not None and bool((constraint.lower_bound >= 0).all())
             columns = slice(len(kinds), len(kinds) + raw.numel() // self.rows)
             self._blocks.append(_Block(raw, constraint, columns, is_log))
             kinds += [_kind(model, name, is_log)] * (columns.stop - columns.start)
+            has_prior.append(f"{name.replace('raw_', '')}_prior" in priors)
             bounds = (-math.inf, math.inf)
             if constraint is not None:
                 bounds = (constraint.lower_bound, constraint.upper_bound)
@@ -51,6 +53,9 @@ class Coordinates:
             lower.append(low + slack)
             upper.append(high - slack)
         self.lower, self.upper = np.hstack(lower), np.hstack(upper)
+        widths = [block.columns.stop - block.columns.start for block in self._blocks]
+        self.has_prior = np.repeat(has_prior, widths)
+        self.is_log = np.repeat([block.is_log for block in self._blocks], widths)
         self.is_noise = np.array(kinds) == "noise"
         self.is_variance = np.isin(kinds, ("noise", "variance"))
         self.is_level = np.array(kinds) == "level"

@@ -17,12 +17,13 @@ from .lengthscales import Lengthscale, bind_kernels, free_lengthscales
 from .local import adam, lbfgs, step_sizes
 from .objective import Objective
 from .scan import Scan
-from .variances import balance, settle
+from .variances import Step, balance, settle
 
 Method = Literal["scan", "lbfgs", "adam"]
 
 _CELLS, _FEWEST_CELLS = 64, 12
 _POLISHED = 3
+_FEW_VARIANCES = 2  # More compete for the same observations, and need L-BFGS to sort them out.
 _ADAM_STEPS = 200
 _BINDS = 0.01  # The distance from a bound, in log lengthscale, that counts as being on it.
 
@@ -134,6 +135,8 @@ def _search(
 
     columns = [length.column for length in lengthscales]
     widths = np.full((objective.coordinates.rows, len(columns)), 0.1)
+    if method == "scan" and objective.coordinates.is_variance.sum() > _FEW_VARIANCES:
+        step = _climb(objective, step, columns, 0, 30)
     leaders, hats = [step], sum(bool(length.lags) for length in lengthscales)
     for k, (column, low, high, lags) in enumerate(lengthscales if method == "scan" else ()):
         scan = Scan(objective, column, lags)
@@ -145,14 +148,24 @@ def _search(
         )
         leaders, widths[:, k] = scan.leaders(_POLISHED), scan.width
 
-    # A peak may be a kink, where a joint run stalls; the last run therefore holds the lengthscales.
-    runs = [(leader, widths, 15) for leader in leaders if len(leaders) > 1]
-    for leader, width, evaluations in [
-        *runs,
-        (None, widths, 50 * len(columns) or 100),
-        (None, 0, 20),
-    ]:
-        origin = leader or balance(objective, objective.best_point)
-        sizes = step_sizes(objective, origin)
-        sizes[:, columns] = width
-        lbfgs(objective, origin.point, sizes, evaluations, on_step)
+    for leader in leaders if len(leaders) > 1 else ():
+        step = _climb(objective, leader, columns, widths, 15, on_step)
+    step = _climb(objective, step, columns, widths, 50 * len(columns) or 100, on_step)
+    if columns:  # A peak may be a kink, where a joint run stalls before the variances are done.
+        _climb(objective, step, columns, 0, 20, on_step)
+
+
+def _climb(
+    objective: Objective,
+    origin: Step,
+    columns: list[int],
+    widths: np.ndarray | float,
+    evaluations: int,
+    on_step: Callable[[], None] = lambda: None,
+) -> Step:
+    """Run L-BFGS with these step sizes for the lengthscales, and return the best state so far."""
+    sizes = step_sizes(objective, origin)
+    sizes[:, columns] = widths
+    start = np.where(objective.coordinates.is_noise, origin.point, origin.restart)
+    lbfgs(objective, start, sizes, evaluations, on_step)
+    return balance(objective, objective.best_point)

@@ -35,8 +35,8 @@ class Lengthscale(NamedTuple):
     lags: list[Lags]
 
 
-def bind_kernels(model: ExactGP) -> list[Bound]:
-    """Set each kernel's bounds from the training inputs as it sees them: for all, or for none."""
+def measure_kernels(model: ExactGP) -> list[Bound]:
+    """Measure the training inputs as each bounded kernel sees them, changing nothing."""
     kernels = [module for module in model.modules() if isinstance(module, BoundedKernel)]
     seen: dict[BoundedKernel, list[Tensor]] = {kernel: [] for kernel in kernels}
     try:
@@ -47,7 +47,12 @@ def bind_kernels(model: ExactGP) -> list[Bound]:
     finally:
         for kernel in kernels:
             kernel._recorded = None
-    bounds = [Bound(kernel, xs[0], kernel._measure(xs[0])) for kernel, xs in seen.items() if xs]
+    return [Bound(kernel, xs[0], kernel._measure(xs[0])) for kernel, xs in seen.items() if xs]
+
+
+def bind_kernels(model: ExactGP) -> list[Bound]:
+    """Set the bounds from the training inputs: for all kernels or, on bad data, for none."""
+    bounds = measure_kernels(model)
     for kernel, _, extent in bounds:
         kernel._place(extent, honour=not kernel.raw_lengthscale.requires_grad)
     return bounds

@@ -43,7 +43,6 @@ class Objective:
         )
         self.best_point = self.coordinates.clip(self.coordinates.read())
         self.best_value = np.full(rows, -np.inf)
-        self.failure: Exception | None = None  # Why the last failed evaluation failed.
 
     def __call__(self, point: np.ndarray, with_pull: bool = False) -> Evaluation:
         """Evaluate at the nearest feasible point. Where that fails, the value is ``-inf``."""
@@ -52,11 +51,9 @@ class Objective:
         self._on_evaluation()
         try:
             with torch.enable_grad():
-                complexity, data_fit, constant = likelihood_terms(self._model)
-                total = self._by_row(complexity + data_fit + constant) + self._other_terms()
+                total, data_fit = self._total()
                 slopes = self.coordinates.gradients(total, *([data_fit] if with_pull else []))
-        except BAD_HYPERPARAMETERS as error:
-            self.failure = error
+        except (*BAD_HYPERPARAMETERS, MemoryError):
             zeros = np.zeros_like(point)
             return Evaluation(point, np.full(len(point), -np.inf), zeros, zeros)
         value = np.nan_to_num(total.numpy(force=True), nan=-np.inf, neginf=-np.inf)
@@ -64,6 +61,19 @@ class Objective:
         self.best_point = np.where(better[:, None], point, self.best_point)
         self.best_value = np.where(better, value, self.best_value)
         return Evaluation(point, value, *slopes)
+
+    def values(self, point: np.ndarray) -> np.ndarray:
+        """Evaluate at a feasible point, without gradients and without remembering it."""
+        self.coordinates.write(point)
+        try:
+            with torch.no_grad():
+                return self._total()[0].numpy(force=True)
+        except BAD_HYPERPARAMETERS:
+            return np.full(len(point), -np.inf)
+
+    def _total(self) -> tuple[Tensor, Tensor]:
+        complexity, data_fit, constant = likelihood_terms(self._model)
+        return self._by_row(complexity + data_fit + constant) + self._other_terms(), data_fit
 
     def _other_terms(self) -> Tensor | float:
         """Sum the terms that ``ExactMarginalLogLikelihood`` adds, for each row."""

@@ -13,14 +13,15 @@ import numpy as np
 from .objective import Objective
 
 _LONGEST_STEP = 12.0  # In the logarithm of a variance.
-_LEAST_NOISE = 0.01  # The share of observations below which a noise variance cannot recover.
+_LEAST_NOISE = 0.01  # The share of the observations that a restart gives to the noise,
+_LEAST_SIGNAL = 0.3  # and the number that it gives to any other variance.
 
 
 class Step(NamedTuple):
     """One evaluation, with a row for each series, and what it suggests."""
 
     point: np.ndarray  # Where to go next.
-    restart: np.ndarray  # The same, but with enough noise to be of use at another lengthscale.
+    restart: np.ndarray  # The same, with every variance large enough to grow again if it should.
     counts: np.ndarray  # `p` for each variance.
     score: np.ndarray  # The value to expect there.
     hope: np.ndarray  # What many more steps might reach.
@@ -40,8 +41,12 @@ def balance(objective: Objective, point: np.ndarray) -> Step:
     gain = (wanted * -np.expm1(-shift) - counts * shift) / 2
     # Variances that compete for the same observations have further to go than one step says.
     reach = np.abs(gradient) * np.minimum(4 * np.abs(shift), 1)
-    lift = np.log(_LEAST_NOISE * objective.targets.shape[-1] / counts) - shift
-    restart = target + np.clip(lift, 0, _LONGEST_STEP) * coordinates.is_noise
+    # A variance that explains next to nothing has next to no gradient, and would never return.
+    least = np.where(
+        coordinates.is_noise, _LEAST_NOISE * objective.targets.shape[-1], _LEAST_SIGNAL
+    )
+    lift = np.clip(np.log(least / counts) - shift, 0, _LONGEST_STEP) * coordinates.is_variance
+    restart = target + lift
     return Step(
         target, restart, counts, value + gain.sum(-1), value + np.maximum(gain, reach).sum(-1)
     )

@@ -123,3 +123,52 @@ def lengthscale_bound(
             f"{tuple(x.shape)}, holds only one."
         )
     return bounds
+
+
+def margin_bound(
+    x: Tensor | ArrayLike, margin: float, noise_ratio: float = 0.0, skip_outages: bool = True
+) -> Tensor:
+    r"""Return the lengthscale from which a 1-D hat keeps ``1 - posterior / prior`` at ``margin``.
+
+    With :math:`G` the largest gap, :math:`u = G / \ell \le 2` and :math:`v` the noise over the
+    outputscale, the two neighbours of any point between the inputs guarantee
+
+    .. math:: 1 - \text{posterior} / \text{prior} \ge 2 (1 - u / 2)^2 / (1 + \max(0, 1 - u) + v).
+
+    Args:
+        x: Inputs of shape ``(n,)`` or ``(*batch, n, 1)``.
+        margin: The share of the prior variance that the data must explain everywhere.
+        noise_ratio: The largest :math:`v` to allow for.
+        skip_outages: Whether the guarantee leaves out unusually long gaps.
+
+    Returns:
+        A float64 tensor of shape ``(*batch, 1)``.
+
+    Raises:
+        ValueError: If no lengthscale gives the guarantee: ``margin`` is ``2 / (2 + v)`` or more.
+
+    Example:
+        >>> from gpytorch.constraints import GreaterThan
+        >>> from gpytorch_hat import HatKernel
+        >>> bound = margin_bound([0.0, 1.0, 3.0], margin=0.75)
+        >>> bound
+        tensor([4.], dtype=torch.float64)
+        >>> kernel = HatKernel(lengthscale_constraint=GreaterThan(bound))
+    """
+    if not (margin >= 0 and 0 <= noise_ratio < math.inf):
+        raise ValueError(
+            f"margin and noise_ratio must not be negative: got {margin}, {noise_ratio}."
+        )
+    if margin >= 2 / (2 + noise_ratio):
+        raise ValueError(
+            f"A margin of {margin:g} cannot be reached: with noise_ratio = {noise_ratio:g}, no "
+            f"lengthscale guarantees {2 / (2 + noise_ratio):g} or more."
+        )
+    x = as_inputs(x)
+    if x.size(-1) != 1:
+        raise ValueError(f"The guarantee holds for one input column, but x has {x.size(-1)}.")
+    if 2 * margin * (1 + noise_ratio) <= 1:  # The two neighbours do not see each other.
+        u = 2 - math.sqrt(2 * margin * (1 + noise_ratio))
+    else:
+        u = 2 - margin - math.sqrt(margin**2 + 2 * margin * noise_ratio)
+    return lengthscale_bound(x, "connected", skip_outages) / u

@@ -86,7 +86,9 @@ class SparseFactor:
         results = [member.gradients(float(weight), u, v) for member, (weight, u, v) in parts]
         return tuple(self._join(list(values)) for values in zip(*results, strict=True))
 
-    def variances(self, queries: Tensor, columns: Tensor, values: Tensor, term: int | None) -> Tensor:
+    def variances(
+        self, queries: Tensor, columns: Tensor, values: Tensor, term: int | None
+    ) -> Tensor:
         """Return posterior variances: of the sum, given the queries' features, or of a graph term."""
         parts = zip(self._members, self._split(queries, columns, values), strict=True)
         return self._join([member.variances(q, c, v, term) for member, (q, c, v) in parts])

@@ -96,7 +96,9 @@ class PosteriorLinearOperator(ExactLinearOperator):
             tensors = [self.prior.x1, nothing.long(), nothing]
         factor = self.train.system().factor
         assert isinstance(factor, SparseFactor)
-        (queries, unfold), (columns, _), (values, _) = (fold(t.mT, factor.logdet.shape) for t in tensors)
+        (queries, unfold), (columns, _), (values, _) = (
+            fold(t.mT, factor.logdet.shape) for t in tensors
+        )
         found = factor.variances(queries.squeeze(-2), columns.mT, values.mT, term)
         return unfold(found.unsqueeze(-2)).squeeze(-2)
 

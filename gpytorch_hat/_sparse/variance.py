@@ -35,7 +35,9 @@ def posterior_variances(
         graph, chords = graphs.precision_graph(x, lead.length, 1.0, trust)
         return unit * Laplacian(graph, torch.get_num_threads()).resistances(weights)[chords[asked]]
 
-    trust = 1 / np.maximum(noise / unit, _LEAST_NOISE * lead.scale / unit + 1 / graphs.SHORT_CIRCUIT)
+    trust = 1 / np.maximum(
+        noise / unit, _LEAST_NOISE * lead.scale / unit + 1 / graphs.SHORT_CIRCUIT
+    )
     graph, anchors = graphs.precision_graph(x, lead.length, lead.scale / unit, trust)
     chords, pairs, extras, ties = [anchors], [graph.ends[anchors]], [], []
     for term in others:
@@ -44,19 +46,27 @@ def posterior_variances(
         extras.append(edges._replace(ends=edges.ends + first))
         chords.append(own)
         pairs.append(extras[-1].ends[own])
-        graph = graph._replace(ground=extras[-1].ends.max(), thickness=graph.thickness + term.thickness(x))
+        graph = graph._replace(
+            ground=extras[-1].ends.max(), thickness=graph.thickness + term.thickness(x)
+        )
         # Only differences of a motion count, so one edge may tie it to the first.
         ties.append(Edges(np.array([[0, first]]), np.ones(1), np.zeros(1, int)))
 
     # The square of a sum of two differences has four cross terms, two of them negative.
     signs = np.array([-1.0, 1.0, 1.0, -1.0])
     crossings = [
-        Edges(np.stack([a.repeat(2, 1), np.tile(b, 2)], -1).reshape(-1, 2), np.outer(trust, signs).ravel(), np.arange(len(x)).repeat(4))
+        Edges(
+            np.stack([a.repeat(2, 1), np.tile(b, 2)], -1).reshape(-1, 2),
+            np.outer(trust, signs).ravel(),
+            np.arange(len(x)).repeat(4),
+        )
         for a, b in itertools.combinations(pairs, 2)
     ]
     loads = features._replace(values=features.values * trust[:, None])
     borders = [loads.edges(pair, graph.ground) for pair in pairs]
-    graph, places = extend(graph._replace(border=len(weights)), anchors, extras + crossings + borders + ties)
+    graph, places = extend(
+        graph._replace(border=len(weights)), anchors, extras + crossings + borders + ties
+    )
     found = Laplacian(graph, torch.get_num_threads()).resistances(-weights / unit)
 
     parts = iter(found[place] for place in places)

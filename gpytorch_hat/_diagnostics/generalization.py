@@ -1,0 +1,60 @@
+"""The paper's Bayesian generalisation error."""
+
+import copy
+
+import torch
+from gpytorch.kernels import Kernel
+from gpytorch.models import ExactGP
+from torch import Tensor
+
+from .._series import Series
+from .replica import replicate
+
+_BLOCK = 2**22  # Entries of a dense block of cross-covariances.
+
+
+def generalization_error(
+    model: ExactGP,
+    x: Series,
+    true_kernel: Kernel | None = None,
+    true_noise: Tensor | float | None = None,
+) -> Tensor:
+    r"""Return the expected squared error of the posterior mean at each point of ``x``.
+
+    If the data come from the model's own prior, that is the posterior variance (equation 23).
+    If they come from a kernel :math:`k_u` with noise :math:`N_u`, it is (equation 27)
+
+    .. math:: k_u(x, x) - 2 w^\top k_u(X, x) + w^\top (K_u + N_u) w, \quad w = C^{-1} k(X, x),
+
+    which is never less than the true model's own error (Proposition 2). It costs one solve and
+    one product with :math:`K_u` for each point. The model's mean is taken to be the true one.
+
+    Args:
+        model: Any single-task ``ExactGP``. It is left as it was.
+        x: Points of shape ``(m,)`` or ``(*batch, m, d)``.
+        true_kernel: The kernel that the data come from, on inputs as the user holds them.
+        true_noise: Their noise variance, a number or one for each observed row; by default the model's.
+    """
+    if true_kernel is None and true_noise is not None:
+        raise ValueError("true_noise needs a true_kernel; pass the model's own if that is right.")
+    with replicate(model) as replica:
+        if true_kernel is None:
+            return replica.variances(x).posterior.squeeze(-1).clamp_min(0)
+        strategy, _, test = replica.exact_view(x)
+        train, _ = strategy.training_data()
+        system, inputs, queries = train.system(), replica.inputs[0], replica.complete(x)[0]
+        noise = train.noise if true_noise is None else torch.as_tensor(true_noise).to(train.noise)
+
+        truth = copy.deepcopy(true_kernel).eval()  # Evaluating must not set a hat's bounds.
+        covariance, errors = truth(inputs).evaluate_kernel(), []
+        step = max(1, _BLOCK // inputs.size(-2))
+        cross = test.cross(train.prior)
+        for start in range(0, queries.size(-2), step):
+            points = queries[..., start : start + step, :]
+            weights = system.solve(cross[..., start : start + step, :].to_dense().mT).to(
+                covariance.dtype
+            )
+            spread = covariance @ weights + noise.unsqueeze(-1) * weights
+            shared = truth(inputs, points).to_dense()
+            errors.append(truth(points, diag=True) + (weights * (spread - 2 * shared)).sum(-2))
+        return torch.cat(errors, -1).clamp_min(0)

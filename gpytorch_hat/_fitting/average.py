@@ -1,0 +1,144 @@
+"""Predictions averaged over the posterior of the hyperparameters."""
+
+import copy
+from collections import Counter
+
+import numpy as np
+import torch
+from gpytorch.models import ExactGP
+from torch import Tensor
+from torch.distributions import Categorical, MixtureSameFamily, Normal
+from tqdm.auto import trange
+
+from .._diagnostics.replica import Replica, replicate
+from .._exact_gp import hyperparameters
+from .._series import Series
+from .coordinates import Coordinates
+from .lengthscales import free_lengthscales, measure_kernels
+from .local import step_sizes
+from .objective import Objective
+from .variances import balance, spread
+
+_STEPS_PER_SAMPLE = 40
+_BURN_IN = 0.1  # As a share of the steps that count.
+_REACH = np.log(1e8)  # Of a logarithm that nothing else bounds, on either side.
+
+
+class AveragedPosterior:
+    """A mixture of one model's posteriors under several hyperparameters; see :func:`average`.
+
+    Attributes:
+        weights: The weight of each setting, ``(k,)``.
+        hyperparameters: Each constrained parameter's values, with a leading dimension ``k``.
+    """
+
+    def __init__(self, model: ExactGP, states: list[dict[str, Tensor]], weights: Tensor) -> None:
+        self._model, self._states, self.weights = copy.deepcopy(model), states, weights
+        values = [hyperparameters(self._load(state)) for state in states]
+        self.hyperparameters = {name: torch.stack([v[name] for v in values]) for name in values[0]}
+
+    def __call__(self, x: Series) -> MixtureSameFamily:
+        """Return the distribution of the latent function at each point of ``x``, on its own."""
+        means, variances = [], []
+        for state in self._states:
+            with replicate(self._load(state)) as replica:
+                means.append(replica.means(x).posterior.squeeze(-1))
+                variances.append(replica.variances(x).posterior.squeeze(-1))
+        mean, variance = torch.stack(means, -1), torch.stack(variances, -1)
+        deviation = variance.clamp_min(torch.finfo(variance.dtype).tiny).sqrt()
+        return MixtureSameFamily(Categorical(self.weights.to(mean)), Normal(mean, deviation))
+
+    def _load(self, state: dict[str, Tensor]) -> ExactGP:
+        self._model.load_state_dict(state)
+        return self._model
+
+
+def average(
+    model: ExactGP, samples: int = 100, seed: int = 0, progress: bool = True
+) -> AveragedPosterior:
+    """Average a fitted model's predictions over the posterior of its hyperparameters.
+
+    The best lengthscale is often one peak among dozens of similar height. A Metropolis chain
+    starts from the model's state and mixes short steps with jumps across the whole range. A
+    parameter without a prior is uniform, in its logarithm if it is positive: a hat's lengthscale
+    from its bound to twice the span of the inputs, and a variance within a factor of 1e8 of the
+    targets', both within their constraints.
+
+    Args:
+        model: An ``ExactGP`` without a batch, usually after :func:`fit`. It is left as it was.
+        samples: How many states to keep. Each costs 44 likelihoods now, and one prediction
+            whenever the result is called.
+        seed: Seeds the chain; the global random state is not used.
+        progress: Whether a run that lasts more than two seconds shows a progress bar.
+
+    Example:
+        >>> from gpytorch_hat import HatGP, fit
+        >>> model = HatGP([0, 1, 2, 4, 5, 7], [0.1, 0.9, 1.2, 0.4, -0.6, -0.9])
+        >>> _ = fit(model)
+        >>> mixture = average(model, samples=20)([3.0, 6.0])
+        >>> mixture.mean.shape
+        torch.Size([2])
+    """
+    if samples < 1:
+        raise ValueError(f"samples must be at least 1, but got {samples}.")
+    with replicate(model) as replica:
+        if replica.batch:
+            raise ValueError("average takes a model without a batch; average each member.")
+        points, coordinates = _sample(replica, samples, np.random.default_rng(seed), progress)
+        counts, states = Counter(map(tuple, points)), []
+        for point in counts:
+            coordinates.write(np.array([point]))
+            states.append(copy.deepcopy(replica.model.state_dict()))
+    return AveragedPosterior(model, states, torch.tensor(list(counts.values())) / samples)
+
+
+def _sample(
+    replica: Replica, samples: int, random: np.random.Generator, progress: bool
+) -> tuple[list[np.ndarray], Coordinates]:
+    model = replica.model.train()
+    objective = Objective(model)
+    coordinates, start = objective.coordinates, objective.best_point
+    sizes = step_sizes(objective, balance(objective, start))[0]
+
+    centre = np.where(coordinates.is_variance, 2 * np.log(spread(objective.targets)), start)[0]
+    reach = np.where(coordinates.is_log, _REACH, np.inf)
+    low, high = coordinates.clip(np.stack([centre - reach, centre + reach]))
+    jumps = np.where(coordinates.is_log, high - low, 100 * sizes)
+    for column, shortest, longest, _ in free_lengthscales(measure_kernels(model), objective):
+        low[column], high[column] = shortest[0], longest[0]
+        sizes[column], jumps[column] = 1 / objective.targets.size, longest[0] - shortest[0]
+
+    def density(point: np.ndarray) -> float:
+        if np.any((point < low) | (point > high)):
+            return -np.inf
+        # A prior is a density of the value, and the chain moves in its logarithm.
+        return (
+            objective.values(point[None])[0]
+            + point[coordinates.is_log & coordinates.has_prior].sum()
+        )
+
+    point, kept = np.clip(start[0], low, high), []
+    level, steps = density(point), _STEPS_PER_SAMPLE * samples
+    for step in trange(
+        -int(_BURN_IN * steps), steps, desc="average", delay=2, leave=False, disable=not progress
+    ):
+        move, column = np.zeros_like(point), random.integers(len(point))
+        move[column] = (
+            random.normal()
+            * sizes[column]
+            * (jumps[column] / sizes[column]) ** random.random() ** 2
+        )
+        if coordinates.is_log[column] and not coordinates.is_variance[column]:
+            move[column] = (
+                random.normal()
+                * sizes[column]
+                * (jumps[column] / sizes[column]) ** random.random() ** 0.5
+            )
+            # At long lengthscales only the ratio of outputscale to lengthscale is well determined.
+            signals = coordinates.is_variance & ~coordinates.is_noise
+            move += signals * random.integers(2, size=len(point)) * move[column]
+        if (proposed := density(point + move)) > level + np.log(random.random()):
+            point, level = point + move, proposed
+        if step >= 0 and (step + 1) % _STEPS_PER_SAMPLE == 0:
+            kept.append(point)
+    return kept, coordinates
