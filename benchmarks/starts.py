@@ -1,6 +1,7 @@
 """Test the paper's claim: how often does training reach a good fit from a random start?
 
 A run is good if it ends within one nat of the best likelihood that its kernel has on the data.
+The data are the paper's function, or else windows of the series given.
 """
 
 import argparse
@@ -15,7 +16,7 @@ from gpytorch.kernels import RBFKernel
 
 from gpytorch_hat import HatKernel, deformation, fit, lengthscale_bound, lml_profile, lml_terms
 
-WINDOW = 300
+WINDOW = 400
 
 
 def climb(model):
@@ -84,7 +85,7 @@ def main():
         x, y = x[at : at + WINDOW], y[at : at + WINDOW]
         return x, (y - y.mean()) / y.std()
 
-    sources = {"sin x + 5": paper}
+    sources = {} if options.series else {"sin x + 5": paper}
     for name, x, y in (read_series(*source) for source in options.series):
         sources[name] = lambda x=x, y=y: window(x, y)
     header("data: good (ok)", "RBF", "unbounded hat", "bounded hat", "`fit`")

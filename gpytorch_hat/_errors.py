@@ -25,7 +25,7 @@ def require_finite(values: Tensor, name: str, advice: str = "") -> None:
 
 
 def require_memory(size: int, what: str, advice: str) -> None:
-    """Raise a ``MemoryError`` unless ``size`` bytes are available: the host would swap or be killed."""
+    """Raise a ``MemoryError`` unless ``size`` bytes are free, before the host swaps or kills."""
     if size > _ALWAYS_FITS and size > (available := psutil.virtual_memory().available):
         raise MemoryError(
             f"{what} needs about {size / 1e9:,.1f} GB, but {available / 1e9:,.1f} GB are "

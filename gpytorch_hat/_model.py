@@ -79,7 +79,7 @@ class HatGP(ExactGP):
         self.to(inputs.device, torch.float64)
 
     def __call__(self, x: Series, **kwargs: Any) -> MultivariateNormal:
-        """Return the prior in training mode, and the posterior of the latent function in eval mode."""
+        """Return the latent function's prior in training mode, and its posterior in eval mode."""
         return super().__call__(as_numbers(x, "x").to(self.train_targets.device), **kwargs)
 
     def forward(self, x: Tensor) -> MultivariateNormal:

@@ -54,7 +54,7 @@ def _kind(values: Any) -> str:
 def clean_series(
     x: Series, y: Series, noise: Series | float | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Return inputs ``(n, d)``, targets ``(n,)`` and any noise, for the rows that tell something."""
+    """Return inputs ``(n, d)``, targets ``(n,)`` and any noise, for the informative rows."""
     inputs, targets = as_numbers(x, "x").detach(), as_numbers(y, "y").detach()
     inputs = inputs.unsqueeze(-1) if inputs.dim() == 1 else inputs
     targets = targets.squeeze(-1) if targets.dim() == 2 else targets

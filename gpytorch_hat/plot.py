@@ -165,7 +165,7 @@ def kernel_matrix(model: ExactGP, rows: slice = slice(_MATRIX), ax: Axes | None 
 
     Args:
         model: An ``ExactGP`` without a batch.
-        rows: Which sorted rows to show, by default the first 500. Of more, an even selection is drawn.
+        rows: Which sorted rows to show: the first 500, or an even selection of a longer slice.
         ax: Where to draw.
     """
     with replicate(model) as replica:
@@ -189,7 +189,8 @@ def _observations(model: ExactGP) -> tuple[np.ndarray, np.ndarray]:
         x, y = twin.train_inputs[0], twin.train_targets
     if x.shape[1:] != (1,) or y.dim() != 1:
         raise ValueError(
-            f"This draws one series, but the inputs have shape {tuple(x.shape)} and the targets {tuple(y.shape)}."
+            f"This draws one series, but the inputs have shape {tuple(x.shape)} and the "
+            f"targets {tuple(y.shape)}."
         )
     return _array(x), _array(y)
 

@@ -1,4 +1,4 @@
-"""The tutorial model, input layouts, and a dense float64 twin that shares no code with the package."""
+"""The tutorial model, input layouts, and a dense twin that shares no code with the package."""
 
 import math
 import warnings
@@ -130,7 +130,7 @@ def assert_matches_twin(model, queries, kernel=None, tolerance=1e-8):
 
 
 def formula(kernel):
-    """Return `k(a, b)` for a tree of kernels, with the package's own written out from their definitions."""
+    """Return `k(a, b)` for a tree of kernels, with ours written out from their definitions."""
 
     def circle(a, b):
         apart = torch.remainder(a - b.mT + kernel.period / 2, kernel.period) - kernel.period / 2

@@ -51,6 +51,15 @@ def test_the_scan_finds_the_best_peak(name):
     assert result.log_likelihood > brute_force(x, y) - 1
 
 
+@pytest.mark.parametrize("start", [1e-5, 1e5])
+@pytest.mark.filterwarnings("ignore::gpytorch_hat.DeformationWarning")
+def test_the_start_does_not_matter(start):
+    x = 40 * torch.rand(50, dtype=torch.float64)
+    model = Tutorial(x, x.sin() + 5)
+    model.covar_module.base_kernel.lengthscale = start
+    assert fit(model).log_likelihood > brute_force(x, x.sin() + 5) - 1
+
+
 def test_a_needle_at_a_long_lag_is_found(no_dense):
     n, lag = 6000, 1237
     path = torch.randn(n + lag, dtype=torch.float64).cumsum(0)

@@ -8,7 +8,7 @@ from pathlib import Path
 def run(code):
     command = [sys.executable, "-c", code]
     done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parent)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
 
@@ -46,3 +46,8 @@ with gpytorch.settings.fast_computations(log_prob=True):
 print(fit(model, "lbfgs").deformation.status)
 """)
     assert output == "ok\n"
+
+
+def test_in_stock_botorch():
+    output = run("import pytest; raise SystemExit(pytest.main(['-q', 'botorch_checks.py']))")
+    assert " passed" in output

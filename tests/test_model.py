@@ -123,6 +123,14 @@ def test_seasons_fill_a_missing_day(jitter, knots, no_dense):
     assert_matches_twin(model, x[held] + 0.1, formula(model.covar_module), 1e-6)
 
 
+def test_a_fine_season_keeps_its_knots_through_a_fit():
+    x = layout("grid", 1500)
+    model = HatGP(x, week(x / 12) + 0.1 * torch.randn(1500), periods=[288])
+    result = fit(model, "lbfgs")
+    assert model.covar_module.kernels[1].base_kernel.knots == 288
+    assert result.log_likelihood == pytest.approx(log_likelihood(model.train()).item())
+
+
 def test_periods_take_the_form_of_the_times():
     expected = HatGP(SECONDS, COUNTS, periods=[86400]).eval()(SECONDS[:5] + 1800)
     for day in (pd.Timedelta(days=1), datetime.timedelta(days=1), np.timedelta64(1, "D")):

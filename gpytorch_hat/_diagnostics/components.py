@@ -74,6 +74,7 @@ def components(model: ExactGP, x: Series) -> Components:
         for k, (kernel, operator) in enumerate(zip(kernels, asked.terms, strict=True)):
             posterior = PosteriorLinearOperator(operator, train, term=k)
             mean = posterior.compact().cross()._matmul(weights).squeeze(-1)
+            moments: tuple[Tensor, ...]
             if isinstance(operator, DotLinearOperator | KnottedLinearOperator):
                 moments = _feature_moments(train.prior.terms[k], operator, system, weights)
             else:

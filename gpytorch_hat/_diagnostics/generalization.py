@@ -33,7 +33,7 @@ def generalization_error(
         model: Any single-task ``ExactGP``. It is left as it was.
         x: Points of shape ``(m,)`` or ``(*batch, m, d)``.
         true_kernel: The kernel that the data come from, on inputs as the user holds them.
-        true_noise: Their noise variance, a number or one for each observed row; by default the model's.
+        true_noise: Their noise variance, one or one for each observed row; by default the model's.
     """
     if true_kernel is None and true_noise is not None:
         raise ValueError("true_noise needs a true_kernel; pass the model's own if that is right.")

@@ -2,6 +2,7 @@
 
 import copy
 from collections import Counter
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.distributions import Categorical, MixtureSameFamily, Normal
 from tqdm.auto import trange
 
-from .._diagnostics.replica import Replica, replicate
+from .._diagnostics.replica import replicate
 from .._exact_gp import hyperparameters
 from .._series import Series
 from .coordinates import Coordinates
@@ -84,7 +85,9 @@ def average(
     with replicate(model) as replica:
         if replica.batch:
             raise ValueError("average takes a model without a batch; average each member.")
-        points, coordinates = _sample(replica, samples, np.random.default_rng(seed), progress)
+        points, coordinates = _sample(
+            replica.model.train(), samples, np.random.default_rng(seed), progress
+        )
         counts, states = Counter(map(tuple, points)), []
         for point in counts:
             coordinates.write(np.array([point]))
@@ -93,52 +96,58 @@ def average(
 
 
 def _sample(
-    replica: Replica, samples: int, random: np.random.Generator, progress: bool
+    model: ExactGP, samples: int, random: np.random.Generator, progress: bool
 ) -> tuple[list[np.ndarray], Coordinates]:
-    model = replica.model.train()
     objective = Objective(model)
-    coordinates, start = objective.coordinates, objective.best_point
-    sizes = step_sizes(objective, balance(objective, start))[0]
-
-    centre = np.where(coordinates.is_variance, 2 * np.log(spread(objective.targets)), start)[0]
-    reach = np.where(coordinates.is_log, _REACH, np.inf)
-    low, high = coordinates.clip(np.stack([centre - reach, centre + reach]))
-    jumps = np.where(coordinates.is_log, high - low, 100 * sizes)
-    for column, shortest, longest, _ in free_lengthscales(measure_kernels(model), objective):
-        low[column], high[column] = shortest[0], longest[0]
-        sizes[column], jumps[column] = 1 / objective.targets.size, longest[0] - shortest[0]
+    coordinates, box = objective.coordinates, _box(model, objective)
+    with_jacobian = coordinates.is_log & coordinates.has_prior  # Priors are densities of the value.
 
     def density(point: np.ndarray) -> float:
-        if np.any((point < low) | (point > high)):
+        if np.any((point < box.low) | (point > box.high)):
             return -np.inf
-        # A prior is a density of the value, and the chain moves in its logarithm.
-        return (
-            objective.values(point[None])[0]
-            + point[coordinates.is_log & coordinates.has_prior].sum()
-        )
+        return objective.values(point[None])[0] + point[with_jacobian].sum()
 
-    point, kept = np.clip(start[0], low, high), []
+    point, kept = np.clip(objective.best_point[0], box.low, box.high), []
     level, steps = density(point), _STEPS_PER_SAMPLE * samples
-    for step in trange(
-        -int(_BURN_IN * steps), steps, desc="average", delay=2, leave=False, disable=not progress
-    ):
-        move, column = np.zeros_like(point), random.integers(len(point))
-        move[column] = (
-            random.normal()
-            * sizes[column]
-            * (jumps[column] / sizes[column]) ** random.random() ** 2
-        )
-        if coordinates.is_log[column] and not coordinates.is_variance[column]:
-            move[column] = (
-                random.normal()
-                * sizes[column]
-                * (jumps[column] / sizes[column]) ** random.random() ** 0.5
-            )
-            # At long lengthscales only the ratio of outputscale to lengthscale is well determined.
-            signals = coordinates.is_variance & ~coordinates.is_noise
-            move += signals * random.integers(2, size=len(point)) * move[column]
-        if (proposed := density(point + move)) > level + np.log(random.random()):
-            point, level = point + move, proposed
+    first = -int(_BURN_IN * steps)
+    for step in trange(first, steps, desc="average", delay=2, leave=False, disable=not progress):
+        proposal = point + _move(box, coordinates, random)
+        if (proposed := density(proposal)) > level + np.log(random.random()):
+            point, level = proposal, proposed
         if step >= 0 and (step + 1) % _STEPS_PER_SAMPLE == 0:
             kept.append(point)
     return kept, coordinates
+
+
+class _Box(NamedTuple):
+    """For each coordinate, its limits and the sizes of its shortest and longest moves."""
+
+    low: np.ndarray
+    high: np.ndarray
+    shortest: np.ndarray
+    longest: np.ndarray
+
+
+def _box(model: ExactGP, objective: Objective) -> _Box:
+    coordinates, start = objective.coordinates, objective.best_point
+    sizes = step_sizes(objective, balance(objective, start))[0]
+    centre = np.where(coordinates.is_variance, 2 * np.log(spread(objective.targets)), start)[0]
+    reach = np.where(coordinates.is_log, _REACH, np.inf)
+    low, high = coordinates.clip(np.stack([centre - reach, centre + reach]))
+    for length in free_lengthscales(measure_kernels(model), objective):
+        low[length.column], high[length.column] = length.low[0], length.high[0]
+        sizes[length.column] = 1 / objective.targets.size  # Peaks narrow as the series grows.
+    return _Box(low, high, sizes, np.where(coordinates.is_log, high - low, 100 * sizes))
+
+
+def _move(box: _Box, coordinates: Coordinates, random: np.random.Generator) -> np.ndarray:
+    """Draw a symmetric move of one coordinate, whose size is anywhere between the box's two."""
+    move, column = np.zeros_like(box.low), random.integers(len(box.low))
+    is_length = coordinates.is_log[column] and not coordinates.is_variance[column]
+    boldness = random.random() ** (0.5 if is_length else 2)
+    size = box.shortest[column] * (box.longest[column] / box.shortest[column]) ** boldness
+    move[column] = size * random.normal()
+    if is_length:  # At long lengthscales only the ratio of outputscale to lengthscale is known.
+        signals = coordinates.is_variance & ~coordinates.is_noise
+        move += signals * random.integers(2, size=len(move)) * move[column]
+    return move

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import get_args
 
 import numpy as np
 import torch
@@ -13,18 +13,10 @@ from tqdm.auto import tqdm
 from .._diagnostics.deformation import deformation
 from .._diagnostics.report import DeformationReport
 from .._exact_gp import exact_settings, likelihood_terms, observed_rows, require_exact_gp
-from .lengthscales import Lengthscale, bind_kernels, free_lengthscales
-from .local import adam, lbfgs, step_sizes
+from .lengthscales import bind_kernels, free_lengthscales
 from .objective import Objective
-from .scan import Scan
-from .variances import Step, balance, settle
+from .search import Method, Search, coarse_seasons
 
-Method = Literal["scan", "lbfgs", "adam"]
-
-_CELLS, _FEWEST_CELLS = 64, 12
-_POLISHED = 3
-_FEW_VARIANCES = 2  # More compete for the same observations, and need L-BFGS to sort them out.
-_ADAM_STEPS = 200
 _BINDS = 0.01  # The distance from a bound, in log lengthscale, that counts as being on it.
 
 
@@ -101,12 +93,16 @@ def fit(
         stack.enter_context(exact_settings())
         stack.enter_context(observed_rows(model))
         kernels = bind_kernels(model)
-        total = {"scan": 300, "lbfgs": 100, "adam": _ADAM_STEPS + 10}[method]
-        bar = tqdm(total=total, desc="fit", delay=2, leave=False, disable=not progress)
-        objective = Objective(model, stack.enter_context(bar).update)
+        bar = stack.enter_context(tqdm(desc="fit", delay=2, leave=False, disable=not progress))
+        objective = Objective(model, bar.update)
         lengthscales = free_lengthscales(kernels, objective)
+        search = Search(objective, lengthscales, on_step)
+        bar.total = search.expected_evaluations(method)
         try:
-            _search(objective, lengthscales, method, on_step)
+            with coarse_seasons(model) as coarsened:
+                search.run(method)
+            if coarsened:
+                search.refine()
         except _Stopped:
             stopped = True
         finally:
@@ -121,51 +117,3 @@ def fit(
     )
     binds = bool((room[:, columns] < _BINDS).any())
     return FitResult(log_likelihood, deformation(model), binds, stopped)
-
-
-def _search(
-    objective: Objective,
-    lengthscales: list[Lengthscale],
-    method: Method,
-    on_step: Callable[[], None],
-) -> None:
-    step = settle(objective, objective.best_point)
-    if method == "adam":
-        return adam(objective, step.point, _ADAM_STEPS, on_step)
-
-    columns = [length.column for length in lengthscales]
-    widths = np.full((objective.coordinates.rows, len(columns)), 0.1)
-    if method == "scan" and objective.coordinates.is_variance.sum() > _FEW_VARIANCES:
-        step = _climb(objective, step, columns, 0, 30)
-    leaders, hats = [step], sum(bool(length.lags) for length in lengthscales)
-    for k, (column, low, high, lags) in enumerate(lengthscales if method == "scan" else ()):
-        scan = Scan(objective, column, lags)
-        scan.run(
-            leaders[0],
-            low,
-            high,
-            max(_FEWEST_CELLS, _CELLS // (hats if lags else len(columns) ** 2)),
-        )
-        leaders, widths[:, k] = scan.leaders(_POLISHED), scan.width
-
-    for leader in leaders if len(leaders) > 1 else ():
-        step = _climb(objective, leader, columns, widths, 15, on_step)
-    step = _climb(objective, step, columns, widths, 50 * len(columns) or 100, on_step)
-    if columns:  # A peak may be a kink, where a joint run stalls before the variances are done.
-        _climb(objective, step, columns, 0, 20, on_step)
-
-
-def _climb(
-    objective: Objective,
-    origin: Step,
-    columns: list[int],
-    widths: np.ndarray | float,
-    evaluations: int,
-    on_step: Callable[[], None] = lambda: None,
-) -> Step:
-    """Run L-BFGS with these step sizes for the lengthscales, and return the best state so far."""
-    sizes = step_sizes(objective, origin)
-    sizes[:, columns] = widths
-    start = np.where(objective.coordinates.is_noise, origin.point, origin.restart)
-    lbfgs(objective, start, sizes, evaluations, on_step)
-    return balance(objective, objective.best_point)

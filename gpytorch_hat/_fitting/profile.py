@@ -88,7 +88,7 @@ def lml_profile(
 
 
 def lengthscale_kernel(model: ExactGP, kernel: Kernel | None) -> tuple[str, Kernel]:
-    """Return the name and module of ``kernel``, or of the model's only kernel with a lengthscale."""
+    """Return the name and module of ``kernel``, or of the only kernel with a lengthscale."""
     found = [
         (name, module)
         for name, module in model.named_modules()

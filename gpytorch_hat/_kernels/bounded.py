@@ -135,7 +135,7 @@ class BoundedKernel(ExactKernel):
         raw.data.copy_(interval.inverse_transform(value))
 
     def _lengthscale_closure(self, m: "BoundedKernel", v: Tensor) -> None:
-        """Set a draw from the prior, as BoTorch's retries do; one below the bound counts from it."""
+        """Set a prior's draw, as BoTorch's retries do; one below the bound counts from it."""
         if m._interval is not None:
             v = torch.where(clears(v, m._interval.data_bound), v, v + m._interval.data_bound)
         m._set_lengthscale(v)
@@ -145,8 +145,8 @@ class BoundedKernel(ExactKernel):
         below = ~clears(value, bound)
         if below.any():
             warnings.warn(
-                f"The lengthscale {value[below][0]:g} does not exceed the bound {bound[below][0]:g} "
-                "that the gaps between the inputs give. It is kept, but the kernel cannot bridge "
+                f"The lengthscale {value[below][0]:g} does not exceed {bound[below][0]:g}, the "
+                "bound from the gaps between the inputs. It is kept, but the kernel cannot bridge "
                 "those gaps, so the posterior falls back towards the prior there (deformation).",
                 DeformationWarning,
                 stacklevel=2,

@@ -62,7 +62,7 @@ class SparseFactor:
         from .._sparse.terms import Features, Hat, Wiener
 
         self._batch, self._device = noise.shape[:-1], noise.device
-        kinds = [{"hat": Hat, "wiener": Wiener}[term.kind] for term in structure.terms]
+        kinds: list[Any] = [{"hat": Hat, "wiener": Wiener}[term.kind] for term in structure.terms]
         fields = [field for term in structure.terms for field in (term.parameter, term.scale)]
         self._members = []
         for x, diagonal, index, values, covariance, *numbers in self._split(
@@ -89,7 +89,7 @@ class SparseFactor:
     def variances(
         self, queries: Tensor, columns: Tensor, values: Tensor, term: int | None
     ) -> Tensor:
-        """Return posterior variances: of the sum, given the queries' features, or of a graph term."""
+        """Return posterior variances: of the sum, given the queries' features, or of a term."""
         parts = zip(self._members, self._split(queries, columns, values), strict=True)
         return self._join([member.variances(q, c, v, term) for member, (q, c, v) in parts])
 

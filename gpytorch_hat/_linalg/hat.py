@@ -5,6 +5,8 @@ from torch import Tensor
 
 from .prefix import align, prefix_sums, random_walk, rank, take
 
+_CACHED = 50_000  # Rows up to which their order does not affect the speed.
+
 
 def hat(x1: Tensor, x2: Tensor, lengthscale: Tensor) -> Tensor:
     """Return ``prod_k max(0, 1 - |x1_k - x2_k| / l_k)`` over the last, broadcast dimension.
@@ -26,7 +28,11 @@ def hat_matmul(rows: Tensor, columns: Tensor, lengthscale: Tensor, rhs: Tensor) 
     Shapes are ``(*b, m, 1)``, ``(*b, n, 1)``, ``(*b, 1, 1)`` and ``(*b, n, c)``.
     """
     rows, x, lengthscale, rhs = align(rows, columns, lengthscale, rhs)
-    if not bool((x[..., 1:, :] >= x[..., :-1, :]).all()):
+    if rows.size(-2) > _CACHED and not _ascending(rows):  # Look-ups in order stay in the cache.
+        rows, order = rows.sort(-2)
+        product = hat_matmul(rows, x, lengthscale, rhs)
+        return torch.empty_like(product).scatter(-2, order.expand_as(product), product)
+    if not _ascending(x):
         x, order = x.sort(-2)
         rhs = take(rhs, order)
 
@@ -64,6 +70,10 @@ def hat_draws(x: Tensor, lengthscale: Tensor, count: int) -> Tensor:
     start = (x - x.amin(-2, keepdim=True)) / lengthscale
     before, after = random_walk(torch.cat([start, start + 1], -2), count, 1.0).chunk(2, -2)
     return after - before
+
+
+def _ascending(x: Tensor) -> bool:
+    return bool((x[..., 1:, :] >= x[..., :-1, :]).all())
 
 
 def _reach(centre: Tensor, offset: Tensor) -> Tensor:

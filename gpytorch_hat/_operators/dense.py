@@ -60,7 +60,7 @@ class AnyKernelOperator(PointwiseOperator):
         raws = dict(kernel.named_parameters())
         flat = self.parameter[(0,) * (self.batch_dim + 1)]
         pieces = flat.split([raw.numel() for raw in raws.values()]) if raws else ()
-        values: dict[str, Tensor | None] = {
+        values: dict[str, Any] = {
             name: piece.view_as(raws[name]) for name, piece in zip(raws, pieces, strict=True)
         }
         values["active_dims"] = None

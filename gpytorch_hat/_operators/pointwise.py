@@ -81,7 +81,7 @@ class PointwiseOperator(KernelOperator):
         return None
 
     def _draws(self, count: int) -> Tensor | None:
-        """Draw ``(*batch, n, count)`` from the unscaled kernel in linear time, if that can be done."""
+        """Draw ``(*batch, n, count)`` from the unscaled kernel in linear time, if possible."""
         return None
 
     def _structure(self) -> Structure | None:

@@ -124,8 +124,8 @@ class KnottedLinearOperator(LowRankOperator):
     def _values(self, a: Tensor, b: Tensor, parameter: Tensor) -> Tensor:
         knots = self._kwargs["knots"]
         (i, u), (j, v) = interpolate(a, knots), interpolate(b, knots)
-        phases = (index.to(a.dtype) / knots for index in (i.unsqueeze(-1), j.unsqueeze(-2)))
-        values = circular_hat(*phases, parameter.unsqueeze(-1))
+        rows, columns = i.to(a.dtype).unsqueeze(-1), j.to(a.dtype).unsqueeze(-2)
+        values = circular_hat(rows / knots, columns / knots, parameter.unsqueeze(-1))
         return (u.unsqueeze(-1) * values * v.unsqueeze(-2)).sum((-2, -1))
 
     def _features(self, x: Tensor) -> Features:

@@ -19,8 +19,8 @@ def covariance_graph(x: Floats, length: float, scale: float, noise: Floats) -> t
     """Return the graph of ``B (scale K + diag(noise)) B^T``, and its noise edges.
 
     ``B`` takes first differences. Node ``k`` is the gap before observation ``k``. A segment
-    is an edge ``(i, j)`` that weighs ``scale`` times its share of ``length``, and observation ``k`` is an
-    edge ``(k, k + 1)`` that weighs ``noise[k]``.
+    is an edge ``(i, j)`` that weighs ``scale`` times its share of ``length``, and observation
+    ``k`` is an edge ``(k, k + 1)`` that weighs ``noise[k]``.
     """
     ends, weight, window, observed = _allocate(len(x))
     count = _fill_covariance(x, length, scale, noise, ends, weight, window, observed)

@@ -31,7 +31,7 @@ class Term(Protocol):
         """Turn derivatives by those edges' weights into ones by ``x`` and the two fields."""
 
     def precision(self, x: Floats, trust: Floats, unit: float) -> tuple[Edges, Ints]:
-        """Return the edges of ``W``'s posterior precision, in ``unit``, and which are its chords."""
+        """Return the edges of ``W``'s posterior precision in ``unit``, and which are chords."""
 
     def thickness(self, x: Floats) -> float:
         """Return how many nodes a cut through the term's graph severs, roughly."""
@@ -100,7 +100,7 @@ class Features(NamedTuple):
     covariance: Floats
 
     def edges(self, pairs: Ints, ground: int) -> Edges:
-        """Return edges to the border: row ``k`` at node ``pairs[k, 0]``, negated at ``pairs[k, 1]``."""
+        """Return border edges: row ``k`` at node ``pairs[k, 0]``, negated at ``pairs[k, 1]``."""
         rows, width = self.columns.shape
         ends = np.empty((rows, 2, width, 2), np.int32)
         ends[..., 0], ends[..., 1] = pairs[..., None], ground + 1 + self.columns[:, None]

@@ -32,8 +32,8 @@ def posterior_variances(
     unit = max((term.scale for term in terms), default=noise.min())
     if not others and not len(weights):
         trust = 1 / np.maximum(noise / unit, 1 / graphs.SHORT_CIRCUIT)
-        graph, chords = graphs.precision_graph(x, lead.length, 1.0, trust)
-        return unit * Laplacian(graph, torch.get_num_threads()).resistances(weights)[chords[asked]]
+        graph, anchors = graphs.precision_graph(x, lead.length, 1.0, trust)
+        return unit * Laplacian(graph, torch.get_num_threads()).resistances(weights)[anchors[asked]]
 
     trust = 1 / np.maximum(
         noise / unit, _LEAST_NOISE * lead.scale / unit + 1 / graphs.SHORT_CIRCUIT

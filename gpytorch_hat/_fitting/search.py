@@ -1,0 +1,101 @@
+"""The order in which ``fit`` scans and climbs."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Literal
+
+import numpy as np
+from gpytorch.models import ExactGP
+
+from .._kernels.periodic import PeriodicHatKernel
+from .lengthscales import Lengthscale
+from .local import adam, lbfgs, step_sizes
+from .objective import Objective
+from .scan import Scan
+from .variances import Step, balance, settle
+
+Method = Literal["scan", "lbfgs", "adam"]
+
+_CELLS, _FEWEST_CELLS = 64, 12
+_POLISHED = 3
+_FEW_VARIANCES = 2  # More compete for the same observations, and need L-BFGS to sort them out.
+_ADAM_STEPS = 200
+_FINE_KNOTS, _COARSE_KNOTS = 256, 168
+
+
+class Search:
+    """Searches an objective, which keeps the best point; ``on_step`` follows each local step."""
+
+    def __init__(
+        self, objective: Objective, lengthscales: list[Lengthscale], on_step: Callable[[], None]
+    ) -> None:
+        self._objective, self._lengthscales, self._on_step = objective, lengthscales, on_step
+        self._columns = [length.column for length in lengthscales]
+        # The step of each lengthscale that a climb starts with, in its logarithm.
+        self._widths = np.full((objective.coordinates.rows, len(lengthscales)), 0.1)
+
+    def expected_evaluations(self, method: Method) -> int:
+        """Return a rough count, for a progress bar."""
+        scanned = sum(2 * self._cells(length) for length in self._lengthscales)
+        return {"scan": 130 + scanned, "lbfgs": 100, "adam": _ADAM_STEPS + 10}[method]
+
+    def run(self, method: Method) -> None:
+        """Search from the objective's best point."""
+        objective = self._objective
+        if method == "scan" and self._lengthscales:
+            step = self._scan()
+        else:
+            step = settle(objective, objective.best_point)
+        if method == "adam":
+            return adam(objective, step.point, _ADAM_STEPS, self._on_step)
+        step = self._climb(step, 50 * len(self._columns) or 100)
+        if self._columns:  # A peak may be a kink, where a run stalls before the variances are done.
+            self._climb(step, 20, hold_lengthscales=True)
+
+    def refine(self) -> None:
+        """Climb briefly from the best point, after the model has changed under the objective."""
+        self._objective.best_value.fill(-np.inf)
+        self._climb(balance(self._objective, self._objective.best_point), 20)
+
+    def _scan(self) -> Step:
+        objective, start = self._objective, self._objective.best_point.copy()
+        objective(start)
+        # A series is scanned from its short end, and a long lengthscale would hide a bad mean.
+        for column, low, _, lags in self._lengthscales:
+            if lags:
+                start[:, column] = low + np.log(2)
+        leaders = [settle(objective, start)]
+        if objective.coordinates.is_variance.sum() > _FEW_VARIANCES:
+            leaders = [self._climb(leaders[0], 30, hold_lengthscales=True)]
+        for k, length in enumerate(self._lengthscales):
+            scan = Scan(objective, length.column, length.lags)
+            scan.run(leaders[0], length.low, length.high, self._cells(length))
+            leaders, self._widths[:, k] = scan.leaders(_POLISHED), scan.width
+        return [self._climb(leader, 15) for leader in leaders][-1]
+
+    def _cells(self, length: Lengthscale) -> int:
+        hats = sum(bool(other.lags) for other in self._lengthscales)
+        return max(_FEWEST_CELLS, _CELLS // (hats if length.lags else len(self._columns) ** 2))
+
+    def _climb(self, origin: Step, evaluations: int, hold_lengthscales: bool = False) -> Step:
+        """Run L-BFGS, and return the best state so far."""
+        objective = self._objective
+        sizes = step_sizes(objective, origin)
+        sizes[:, self._columns] = 0 if hold_lengthscales else self._widths
+        start = np.where(objective.coordinates.is_noise, origin.point, origin.restart)
+        lbfgs(objective, start, sizes, evaluations, self._on_step)
+        return balance(objective, objective.best_point)
+
+
+@contextlib.contextmanager
+def coarse_seasons(model: ExactGP) -> Iterator[bool]:
+    """Thin the knots of fine seasons, whose cost is cubic; yield whether there are any."""
+    seasons = (module for module in model.modules() if isinstance(module, PeriodicHatKernel))
+    fine = {season: season.knots for season in seasons if (season.knots or 0) > _FINE_KNOTS}
+    try:
+        for season in fine:
+            season.knots = _COARSE_KNOTS
+        yield bool(fine)
+    finally:
+        for season, knots in fine.items():
+            season.knots = knots
