@@ -74,7 +74,7 @@ def main():
     parser.add_argument("--starts", type=int, default=10, help="starts on each data set")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    random = np.random.default_rng(1)
+    random = np.random.default_rng(2)
 
     def paper():
         x = torch.from_numpy(random.uniform(-20, 20, 50))

@@ -17,6 +17,7 @@ from .variances import Step, balance, settle
 Method = Literal["scan", "lbfgs", "adam"]
 
 _CELLS, _FEWEST_CELLS = 64, 12
+_SHORT_SERIES = 1000  # Up to here, twice the cells still take under a second or two.
 _POLISHED = 3
 _FEW_VARIANCES = 2  # More compete for the same observations, and need L-BFGS to sort them out.
 _ADAM_STEPS = 200
@@ -75,7 +76,9 @@ class Search:
 
     def _cells(self, length: Lengthscale) -> int:
         hats = sum(bool(other.lags) for other in self._lengthscales)
-        return max(_FEWEST_CELLS, _CELLS // (hats if length.lags else len(self._columns) ** 2))
+        is_cheap = len(self._columns) == 1 and self._objective.targets.size <= _SHORT_SERIES
+        cells = 2 * _CELLS if is_cheap else _CELLS
+        return max(_FEWEST_CELLS, cells // (hats if length.lags else len(self._columns) ** 2))
 
     def _climb(self, origin: Step, evaluations: int, hold_lengthscales: bool = False) -> Step:
         """Run L-BFGS, and return the best state so far."""
