@@ -80,7 +80,13 @@ class HatGP(ExactGP):
 
     def __call__(self, x: Series, **kwargs: Any) -> MultivariateNormal:
         """Return the latent function's prior in training mode, and its posterior in eval mode."""
-        return super().__call__(as_numbers(x, "x").to(self.train_targets.device), **kwargs)
+        points, columns = as_numbers(x, "x"), self.train_inputs[0].size(-1)
+        if (points.size(-1) if points.dim() > 1 else 1) != columns:
+            raise ValueError(
+                f"x must have shape (..., m, {columns}) like the training inputs, but has "
+                f"{tuple(points.shape)}."
+            )
+        return super().__call__(points.to(self.train_targets.device), **kwargs)
 
     def forward(self, x: Tensor) -> MultivariateNormal:
         x = x.unsqueeze(-1) if x.dim() == 1 else x

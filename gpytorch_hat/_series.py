@@ -46,7 +46,7 @@ def _kind(values: Any) -> str:
     """Return NumPy's letter for the kind of the values."""
     if isinstance(values, Tensor):
         return "f"
-    if isinstance(values, list | tuple) and values and isinstance(values[0], datetime):
+    if isinstance(values[0] if isinstance(values, list | tuple) and values else values, datetime):
         return "M"
     return (values if hasattr(values, "dtype") else np.asarray(values)).dtype.kind
 

@@ -142,6 +142,13 @@ def test_periods_take_the_form_of_the_times():
         HatGP(SECONDS, COUNTS, periods=[24])
 
 
+def test_queries_are_checked_and_may_be_one_timestamp():
+    model = HatGP(TIMES, COUNTS).eval()
+    assert model(TIMES[3]).mean == model(TIMES[3:4]).mean
+    with pytest.raises(ValueError, match=r"shape \(\.\.\., m, 1\)"):
+        model(torch.rand(4, 2))
+
+
 def test_text_is_refused():
     with pytest.raises(TypeError, match="x must hold numbers"):
         HatGP(["Monday", "Tuesday"], [1, 2])

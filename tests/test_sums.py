@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from gpytorch.constraints import Positive
 from gpytorch.kernels import (
     AdditiveKernel,
     ConstantKernel,
@@ -134,6 +135,17 @@ def test_gradients_to_the_inputs(names):
     x = model.train_inputs[0].requires_grad_()
     expected = Twin(model, formula(model.covar_module)).log_likelihood()
     assert_close(torch.autograd.grad(log_likelihood(model), x), torch.autograd.grad(expected, x))
+
+
+@pytest.mark.parametrize("noise", [1e-2, 1e-5, 1e-10])
+@pytest.mark.parametrize("names", ["hat long", "hat hourly", "wiener", "wiener constant"])
+def test_many_variances_equal_few_on_a_long_series_with_little_noise(names, noise):
+    model = build(names, 20_000).eval()
+    model.likelihood.noise_covar.register_constraint("raw_noise", Positive())
+    model.likelihood.noise = noise
+    points = queries(20_000)[:12]
+    many, few = (model(x).lazy_covariance_matrix.diagonal() for x in (points, points[:4]))
+    assert_close(many[:4], few)
 
 
 def test_batches_and_active_dims(no_dense):

@@ -49,7 +49,7 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
         train = self.training_data()[0]
         # An exact periodic hat has other features at new points than at the observed ones.
         periodic = any(isinstance(term, PeriodicLinearOperator) for term in train.prior.terms)
-        return train.sparse_structure() is not None and not periodic
+        return train.can_sweep() and not periodic
 
     def training_data(self) -> tuple[NoisyLinearOperator, Tensor]:
         """Return the noisy training covariance and the targets less their mean, as of now."""

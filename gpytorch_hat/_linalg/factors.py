@@ -86,6 +86,10 @@ class SparseFactor:
         results = [member.gradients(float(weight), u, v) for member, (weight, u, v) in parts]
         return tuple(self._join(list(values)) for values in zip(*results, strict=True))
 
+    def can_sweep(self) -> bool:
+        """Whether ``variances`` is accurate for every member."""
+        return all(member.can_sweep() for member in self._members)
+
     def variances(
         self, queries: Tensor, columns: Tensor, values: Tensor, term: int | None
     ) -> Tensor:

@@ -162,6 +162,11 @@ class NoisyLinearOperator(ExactLinearOperator):
             warnings.warn(_DENSE_BY_SETTINGS, PerformanceWarning, stacklevel=2)
         return self._dense()
 
+    def can_sweep(self) -> bool:
+        """Whether the factor gives posterior variances at many points at once."""
+        factor = self.system().factor
+        return isinstance(factor, SparseFactor) and factor.can_sweep()
+
     def sparse_structure(self) -> Structure | None:
         """Return the prior's structure if the sparse solver is the one to use."""
         n = self.size(-1)

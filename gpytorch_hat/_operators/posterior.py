@@ -80,7 +80,7 @@ class PosteriorLinearOperator(ExactLinearOperator):
     def _variance_by_sweep(self) -> Tensor | None:
         """Find all variances at once, if the training inputs' features serve for the queries."""
         train, own, m = self.train.prior, self.train.sparse_structure(), self.size(-1)
-        if own is None or not self.prior.is_symmetric:
+        if own is None or not self.prior.is_symmetric or not self.train.can_sweep():
             return None
         term = self.term
         if term is None:

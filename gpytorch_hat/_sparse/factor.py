@@ -9,7 +9,7 @@ from . import graphs
 from .jit import Floats, Ints, routine
 from .laplacian import Graph, Laplacian
 from .terms import Features, Term, extend, split_lead
-from .variance import posterior_variances
+from .variance import can_sweep, posterior_variances
 from .weights import WeightPosterior
 
 _QUERIES_PER_PASS = 500_000  # Bounds the memory of a variance, whatever the number of queries.
@@ -94,6 +94,12 @@ class SeriesFactor:
             by_x, *by_fields = term.pull_back(self._x, by_weight[place])
             result += [self._unsorted(by_x), *by_fields]
         return result
+
+    def can_sweep(self) -> bool:
+        """Whether ``variances`` is accurate; a sum with next to no noise needs solves."""
+        return can_sweep(
+            self._x, self._terms, len(self._features.covariance) > 0, self._noise.min()
+        )
 
     def variances(self, queries: Floats, columns: Ints, values: Floats, term: int | None) -> Floats:
         """Return posterior variances: of the sum, given the queries' features, or of one term."""

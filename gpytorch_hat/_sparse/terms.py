@@ -36,6 +36,9 @@ class Term(Protocol):
     def thickness(self, x: Floats) -> float:
         """Return how many nodes a cut through the term's graph severs, roughly."""
 
+    def step_variance(self, x: Floats) -> float:
+        """Return the variance that ``W`` gains from one observation to the next, roughly."""
+
 
 class Hat(NamedTuple):
     """A scaled hat; see ``graphs``."""
@@ -59,6 +62,9 @@ class Hat(NamedTuple):
     def thickness(self, x: Floats) -> float:
         sample = np.arange(0, len(x), 1 + len(x) // 1000)
         return float(np.mean(np.searchsorted(x, x[sample] + self.length) - sample))
+
+    def step_variance(self, x: Floats) -> float:
+        return self.scale / max(self.thickness(x), 1)
 
 
 class Wiener(NamedTuple):
@@ -86,6 +92,9 @@ class Wiener(NamedTuple):
 
     def thickness(self, x: Floats) -> float:
         return 0.0
+
+    def step_variance(self, x: Floats) -> float:
+        return self.scale * (x[-1] - x[0]) / len(x)
 
     def _steps(self, x: Floats) -> Floats:
         """Return the stretches between the inputs and the origin, in order."""

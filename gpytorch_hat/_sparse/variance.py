@@ -14,8 +14,20 @@ from .jit import Floats, Ints
 from .laplacian import Laplacian
 from .terms import Edges, Features, Term, extend, split_lead
 
-# Sums bring weights of both signs, which would cancel if the noise were less than this share.
-_LEAST_NOISE = 1e-8
+# The square of a sum of two differences has four cross terms, two of them negative.
+_SIGNS = np.array([-1.0, 1.0, 1.0, -1.0])
+
+
+def can_sweep(x: Floats, terms: list[Term], has_features: bool, noise: float) -> bool:
+    """Whether ``posterior_variances`` is good to about 1e-8 when the least noise is ``noise``.
+
+    A lone hat has only positive weights. In a sum, weights of one over the noise cancel, and
+    their rounding must stay small beside the slowest way in which two motions can trade off.
+    """
+    if not split_lead(terms)[1] and not has_features:
+        return True
+    *_, second, first = [0.0, 0.0, *sorted(term.step_variance(x) for term in terms)]
+    return noise > max(1e-5 * first, 1e-12 * len(x) ** 2 * second)
 
 
 def posterior_variances(
@@ -30,16 +42,14 @@ def posterior_variances(
     weights = features.covariance
     # Variances are taken in a unit near the terms' own, so that a short circuit is one.
     unit = max((term.scale for term in terms), default=noise.min())
+    trust = 1 / np.maximum(noise / unit, 1 / graphs.SHORT_CIRCUIT)
+    graph, anchors = graphs.precision_graph(x, lead.length, lead.scale / unit, trust)
     if not others and not len(weights):
-        trust = 1 / np.maximum(noise / unit, 1 / graphs.SHORT_CIRCUIT)
-        graph, anchors = graphs.precision_graph(x, lead.length, 1.0, trust)
         return unit * Laplacian(graph, torch.get_num_threads()).resistances(weights)[anchors[asked]]
 
-    trust = 1 / np.maximum(
-        noise / unit, _LEAST_NOISE * lead.scale / unit + 1 / graphs.SHORT_CIRCUIT
-    )
-    graph, anchors = graphs.precision_graph(x, lead.length, lead.scale / unit, trust)
     chords, pairs, extras, ties = [anchors], [graph.ends[anchors]], [], []
+    observed = np.flatnonzero(trust)
+    middle = observed[[len(observed) // 2]]
     for term in others:
         edges, own = term.precision(x, trust, unit)
         first = graph.ground + 1
@@ -50,18 +60,9 @@ def posterior_variances(
             ground=extras[-1].ends.max(), thickness=graph.thickness + term.thickness(x)
         )
         # Only differences of a motion count, so one edge may tie it to the first.
-        ties.append(Edges(np.array([[0, first]]), np.ones(1), np.zeros(1, int)))
+        ties.append(Edges(np.c_[pairs[0][middle, 1], pairs[-1][middle, 1]], np.ones(1), middle))
 
-    # The square of a sum of two differences has four cross terms, two of them negative.
-    signs = np.array([-1.0, 1.0, 1.0, -1.0])
-    crossings = [
-        Edges(
-            np.stack([a.repeat(2, 1), np.tile(b, 2)], -1).reshape(-1, 2),
-            np.outer(trust, signs).ravel(),
-            np.arange(len(x)).repeat(4),
-        )
-        for a, b in itertools.combinations(pairs, 2)
-    ]
+    crossings = [_cross_terms(a, b, trust) for a, b in itertools.combinations(pairs, 2)]
     loads = features._replace(values=features.values * trust[:, None])
     borders = [loads.edges(pair, graph.ground) for pair in pairs]
     graph, places = extend(
@@ -76,9 +77,15 @@ def posterior_variances(
     columns, values = features.columns[asked], features.values[asked]
     total = np.sum(alone, 0)
     for _ in crossings:
-        total += (next(parts).reshape(-1, 4)[asked] * signs).sum(-1)
+        total += (next(parts).reshape(-1, 4)[asked] * _SIGNS).sum(-1)
     for _ in borders:
         total += (features.by_values(next(parts))[asked] * values).sum(-1)
     for column, value in zip(columns.T, values.T, strict=True):
         total += value * (weights[column[:, None], columns] * values).sum(-1) / unit
     return unit * total
+
+
+def _cross_terms(first: Ints, second: Ints, trust: Floats) -> Edges:
+    """Return the edges between two motions' chords, given the ends of each."""
+    ends = np.stack([first.repeat(2, 1), np.tile(second, 2)], -1).reshape(-1, 2)
+    return Edges(ends, np.outer(trust, _SIGNS).ravel(), np.arange(len(trust)).repeat(4))
