@@ -7,6 +7,7 @@ import torch
 from common import Tutorial, header, in_new_process, row, seconds, series, training_step
 from gpytorch.kernels import PiecewisePolynomialKernel
 from scipy.linalg import cho_solve_banded, cholesky_banded
+from threadpoolctl import threadpool_limits
 
 from gpytorch_hat import DeformationMonitor
 
@@ -31,7 +32,11 @@ def banded_likelihood(x, y, lengthscale, width):
 def three_banded(n, b, layout="random"):
     x, y = (tensor.numpy() for tensor in series(n, layout))
     width = int((np.searchsorted(x, x + b) - np.arange(n)).max())
-    return 3 * seconds(lambda: banded_likelihood(x, y, b, width))
+    times = []
+    for threads in (1, None):  # Narrow bands are often quicker on one thread.
+        with threadpool_limits(threads, user_api="blas"):
+            times.append(seconds(lambda: banded_likelihood(x, y, b, width)))
+    return 3 * min(times)
 
 
 def step_time(n, b, layout="random", kernel=None):
@@ -69,7 +74,6 @@ def banded():
 
 def lengthscales():
     layouts = ("random", "grid", "bursty", "log")
-    print(f"Three banded likelihoods at b = 40: {three_banded(MILLION, 40):.2f} s\n")
     header("b (n = 1,000,000)", *(f"{layout}, s" for layout in layouts), "peak GB")
     for b in (3, 40, 300, 700, 1000, 1400, 3000, 30_000, MILLION):
         times, peaks = zip(

@@ -15,7 +15,7 @@ from ._fitting.variances import spread
 from ._kernels.constraints import AffineInterval, LogInterval
 from ._kernels.hat import HatKernel
 from ._kernels.sum import SumKernel
-from ._seasons import drift_kernel, seasonal_kernel
+from ._seasons import seasonal_kernels
 from ._series import Series, as_numbers, as_periods, clean_series
 
 _LEAST_NOISE = 1e-10  # As a share of the targets' variance.
@@ -36,7 +36,8 @@ class HatGP(ExactGP):
         periods: The lengths of seasons, in the unit of ``x``; timedeltas if it holds datetimes.
             Each adds a scaled :class:`PeriodicHatKernel`, with a knot at every phase if the times
             lie on a grid of up to 2,500 phases, and otherwise with up to 256 knots. The sum
-            then ends with a second hat for drift, which is longer than every season.
+            then ends with a second hat for drift, longer than every season, unless the series
+            has over 10,000 points and over 48 samples in its shortest period.
         noise: The known noise variance, one for all rows or one for each. By default it is learned.
 
     Raises:
@@ -67,9 +68,7 @@ class HatGP(ExactGP):
             constant_constraint=AffineInterval(targets.mean(), deviation)
         )
         hat = HatKernel(ard_num_dims=inputs.size(-1)).initialize_from_data(inputs)
-        kernels = [hat, *(seasonal_kernel(inputs[:, 0], period) for period in lengths)]
-        if lengths:
-            kernels.append(drift_kernel(inputs[:, 0], lengths))
+        kernels = [hat, *seasonal_kernels(inputs[:, 0], lengths)]
         start = 1 / len(kernels)
         terms = [
             ScaleKernel(kernel, outputscale_constraint=_variance_interval(variance, 0, start))

@@ -131,6 +131,11 @@ def test_a_fine_season_keeps_its_knots_through_a_fit():
     assert result.log_likelihood == pytest.approx(log_likelihood(model.train()).item())
 
 
+def test_a_long_finely_sampled_series_has_no_drift_term():
+    x = layout("grid", 12_000)
+    assert [len(HatGP(x, x.sin(), [period]).covar_module.kernels) for period in (48, 288)] == [3, 2]
+
+
 def test_periods_take_the_form_of_the_times():
     expected = HatGP(SECONDS, COUNTS, periods=[86400]).eval()(SECONDS[:5] + 1800)
     for day in (pd.Timedelta(days=1), datetime.timedelta(days=1), np.timedelta64(1, "D")):
