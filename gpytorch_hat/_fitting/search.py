@@ -16,9 +16,11 @@ from .variances import Step, balance, settle
 
 Method = Literal["scan", "lbfgs", "adam"]
 
-_CELLS, _FEWEST_CELLS = 64, 12
-_SHORT_SERIES = 1000  # Up to here, twice the cells still take under a second or two.
+_CELLS_SHORT, _CELLS_LONG = 128, 48  # For the only lengthscale of a short or a long series.
+_CELLS_SHARED, _FEWEST_CELLS = 64, 12  # For several together, and at least for each.
+_SHORT_SERIES = 1000  # Up to here, a finer scan still takes only a second or two.
 _POLISHED = 3
+_HOPELESS = 20.0  # Nats behind the best from which a peak is not worth polishing.
 _FEW_VARIANCES = 2  # More compete for the same observations, and need L-BFGS to sort them out.
 _ADAM_STEPS = 200
 _FINE_KNOTS, _COARSE_KNOTS = 256, 168
@@ -72,13 +74,18 @@ class Search:
             scan = Scan(objective, length.column, length.lags)
             scan.run(leaders[0], length.low, length.high, self._cells(length))
             leaders, self._widths[:, k] = scan.leaders(_POLISHED), scan.width
-        return [self._climb(leader, 15) for leader in leaders][-1]
+        step = self._climb(leaders[0], 15)
+        for leader in leaders[1:]:
+            if np.any(leader.hope > objective.best_value - _HOPELESS):
+                step = self._climb(leader, 15)
+        return step
 
     def _cells(self, length: Lengthscale) -> int:
         hats = sum(bool(other.lags) for other in self._lengthscales)
-        is_cheap = len(self._columns) == 1 and self._objective.targets.size <= _SHORT_SERIES
-        cells = 2 * _CELLS if is_cheap else _CELLS
-        return max(_FEWEST_CELLS, cells // (hats if length.lags else len(self._columns) ** 2))
+        if len(self._columns) == 1:
+            return _CELLS_SHORT if self._objective.targets.size <= _SHORT_SERIES else _CELLS_LONG
+        shares = hats if length.lags else len(self._columns) ** 2
+        return max(_FEWEST_CELLS, _CELLS_SHARED // shares)
 
     def _climb(self, origin: Step, evaluations: int, hold_lengthscales: bool = False) -> Step:
         """Run L-BFGS, and return the best state so far."""
