@@ -171,7 +171,7 @@ def test_an_interrupted_fit_keeps_its_best_state(error):
     class Failing(Tutorial):
         def forward(self, x):
             if torch.is_grad_enabled():
-                if len(values) == 40:
+                if len(values) >= 40 and values[-1] < max(values) - 1:
                     raise error
                 values.append(Twin(self).log_likelihood().item())
             return super().forward(x)

@@ -61,7 +61,7 @@ def settle(objective: Objective, point: np.ndarray) -> Step:
     is_better = objective(point).value > objective(fresh).value
     step = balance(objective, np.where(is_better[:, None], point, fresh))
     for _ in range(6):
-        if np.all(step.score - objective.best_value < 1):
+        if np.all(step.score < objective.best_value + 1):
             break
         step = balance(objective, step.point)
     return step
