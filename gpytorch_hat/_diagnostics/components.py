@@ -8,6 +8,7 @@ from gpytorch.models import ExactGP
 from torch import Tensor
 
 from .._kernels.sum import split_terms
+from .._linalg.batches import block_size
 from .._linalg.structure import Features
 from .._linalg.system import System
 from .._operators.pointwise import PointwiseOperator
@@ -15,8 +16,6 @@ from .._operators.posterior import PosteriorLinearOperator
 from .._operators.terms import DotLinearOperator, KnottedLinearOperator
 from .._series import Series
 from .replica import replicate
-
-_BLOCK = 2**22  # Entries of a dense block of features.
 
 
 @dataclass(frozen=True)
@@ -92,7 +91,7 @@ def _feature_moments(
     train: Features = observed.compact().features()
     test: Features = asked.compact().features()
     prior = train.covariance
-    blocks = prior.split(max(1, _BLOCK // observed.size(-1)), -1)
+    blocks = prior.split(block_size(observed.size(-1)), -1)
     explained = torch.cat(
         [train.contract(system.solve(train.expand(block))) for block in blocks], -1
     )

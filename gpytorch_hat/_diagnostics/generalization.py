@@ -7,10 +7,9 @@ from gpytorch.kernels import Kernel
 from gpytorch.models import ExactGP
 from torch import Tensor
 
+from .._linalg.batches import block_size
 from .._series import Series
 from .replica import replicate
-
-_BLOCK = 2**22  # Entries of a dense block of cross-covariances.
 
 
 def generalization_error(
@@ -47,7 +46,7 @@ def generalization_error(
 
         truth = copy.deepcopy(true_kernel).eval()  # Evaluating must not set a hat's bounds.
         covariance, errors = truth(inputs).evaluate_kernel(), []
-        step = max(1, _BLOCK // inputs.size(-2))
+        step = block_size(inputs.size(-2))
         cross = test.cross(train.prior)
         for start in range(0, queries.size(-2), step):
             points = queries[..., start : start + step, :]

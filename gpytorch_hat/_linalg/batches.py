@@ -1,9 +1,16 @@
-"""Batch dimensions that only repeat one matrix, and how not to pay for them."""
+"""How not to pay for batch dimensions that repeat one matrix, or for many vectors at once."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
+
+_BLOCK = 2**22  # Entries of a dense block that is worked on at one time.
+
+
+def block_size(length: int) -> int:
+    """Return how many vectors of ``length`` entries to take at a time."""
+    return max(1, _BLOCK // length)
 
 
 def collapse(tensor: Tensor, batch_dims: int) -> Tensor:

@@ -10,13 +10,12 @@ from linear_operator.utils.errors import NanError
 from torch import Tensor
 
 from .._errors import require_finite
-from .._linalg.batches import collapse
+from .._linalg.batches import block_size, collapse
 from .._linalg.factors import DENSE_LIMIT
 from .._linalg.structure import Structure, add_structures
 from .exact import ExactLinearOperator, broadcast, same_index
 
 _SMALL_PRODUCT = 2**16  # Entries up to which a dense product is the quickest.
-_BLOCK = 2**22  # Entries of a dense block of rows.
 
 
 class KernelOperator(ExactLinearOperator):
@@ -139,7 +138,7 @@ class PointwiseOperator(KernelOperator):
         product = self.compact()._product(rhs.double())
         if product is not None:
             return (self.scale * product).to(self.dtype)
-        rows = max(1, _BLOCK * self.size(-2) // self._shape.numel())
+        rows = block_size(self._shape.numel() // self.size(-2))
         return torch.cat(
             [self._on(x, self.x2).to_dense() @ rhs for x in self.x1.split(rows, -2)], -2
         )

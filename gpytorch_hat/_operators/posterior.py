@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .._linalg.batches import fold
+from .._linalg.batches import block_size, fold
 from .._linalg.factors import DENSE_LIMIT, SparseFactor
 from .exact import ExactLinearOperator, NoisyLinearOperator, broadcast
 from .pointwise import KernelOperator
 from .terms import LowRankOperator
 
-_BLOCK = 2**22  # Entries of a dense block of cross-covariances.
 _FEW = 8  # Queries up to which a solve each beats one sweep for them all.
 
 
@@ -115,7 +114,7 @@ class PosteriorLinearOperator(ExactLinearOperator):
 
     def _blocks(self) -> Iterator[slice]:
         """Split the rows so that their cross-covariance with the training inputs stays small."""
-        step = max(1, _BLOCK // self.train.shape[:-1].numel())
+        step = block_size(self.train.shape[:-1].numel())
         return (slice(start, start + step) for start in range(0, max(1, self.size(-2)), step))
 
     def _matmul(self, rhs: Tensor) -> Tensor:
