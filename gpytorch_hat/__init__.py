@@ -9,7 +9,7 @@ from ._errors import DeformationWarning
 from ._fitting.average import AveragedPosterior, average
 from ._fitting.fit import FitResult, fit
 from ._fitting.profile import LikelihoodTerms, lml_profile, lml_terms
-from ._kernels.gaps import lengthscale_bound, margin_bound
+from ._kernels.bounds import lengthscale_bound, margin_bound
 from ._kernels.hat import HatKernel
 from ._kernels.parametric import FeatureKernel, WienerKernel
 from ._kernels.periodic import PeriodicHatKernel

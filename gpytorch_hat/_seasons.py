@@ -6,8 +6,8 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
+from ._kernels.bounds import lengthscale_bound
 from ._kernels.constraints import LogInterval
-from ._kernels.gaps import lengthscale_bound
 from ._kernels.hat import HatKernel
 from ._kernels.periodic import PeriodicHatKernel
 from ._linalg.circle import distinct_phases, interpolate

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ._errors import require_finite
-from ._kernels.gaps import lengthscale_bound
+from ._kernels.bounds import lengthscale_bound
 
 Series = Tensor | ArrayLike
 

@@ -21,7 +21,7 @@ from ._diagnostics.monitor import DeformationMonitor
 from ._diagnostics.replica import replicate, training_copy
 from ._exact_gp import prior
 from ._fitting.profile import lengthscale_kernel, lml_profile
-from ._kernels.gaps import find_gaps
+from ._kernels.gaps import line_gaps
 from ._series import Series, as_numbers
 
 __all__ = ["components", "history", "kernel_matrix", "posterior", "profile"]
@@ -49,7 +49,7 @@ def posterior(
     """
     x, y = _observations(model)
     grid = _grid(x, limits)
-    gaps = find_gaps(torch.from_numpy(x), skip_outages)
+    line = line_gaps(torch.from_numpy(x), skip_outages)
     shown = (x >= grid[0]) & (x <= grid[-1])
     if shown.sum() <= _COLUMNS:  # A narrow peak at an observation would fall between the points.
         grid = np.union1d(grid, x[shown])
@@ -67,9 +67,9 @@ def posterior(
         ax.pcolormesh(across, up, density, cmap="Greys", vmin=-1, rasterized=True)
     _band(ax, grid, mean, after, "posterior mean", linewidth=1.3 if shown.sum() <= _DOTS else 0.6)
 
-    gap = np.searchsorted(gaps.points, grid) - 1
-    between = (gap >= 0) & (gap < len(gaps.widths))
-    in_outage = between & np.append(gaps.is_outage, False)[gap]
+    gap = np.searchsorted(line.points.numpy(), grid) - 1
+    between = (gap >= 0) & (gap < len(line.points) - 1)
+    in_outage = between & np.append(line.is_outage.numpy(), False)[gap]
     deformed = between & ~in_outage & (after >= (1 - threshold) * before) & (before > 0)
     for where, color, label in ((in_outage, "0.88", "outage"), (deformed, "mistyrose", "deformed")):
         if where.any():
@@ -125,9 +125,10 @@ def profile(
         present, constraint = chosen.lengthscale.max().item(), chosen.raw_lengthscale_constraint
         if lengthscales is None:
             lazy = prior(twin).lazy_covariance_matrix
-            gaps = find_gaps(getattr(lazy, "x1", twin.train_inputs[0])[..., 0].flatten(), True)
-            ends = min(np.median(gaps.widths) / 4, present), max(4 * gaps.widths.sum(), present)
-            lengthscales = np.geomspace(*ends, 200 if len(gaps.points) <= 50_000 else 30)
+            column = getattr(lazy, "x1", twin.train_inputs[0])[..., 0].flatten()
+            widths = _array(line_gaps(column, True).gaps.widths)
+            ends = min(np.median(widths) / 4, present), max(4 * widths.sum(), present)
+            lengthscales = np.geomspace(*ends, 200 if len(widths) < 50_000 else 30)
     values = _array(as_numbers(lengthscales, "lengthscales"))
     total = lml_profile(model, values, optimize, kernel).total.reshape(len(values), -1).numpy()
 

@@ -10,7 +10,7 @@ from helpers import Tutorial, Twin, assert_close, layout, log_likelihood, make, 
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpytorch_hat import DeformationMonitor, DeformationWarning, HatKernel, deformation
+from gpytorch_hat import DeformationMonitor, DeformationWarning, HatKernel, deformation, fit
 
 
 def dense_ratios(model, queries):
@@ -102,6 +102,36 @@ def test_a_hole_in_two_dimensions_is_found():
     report = deformation(model)
     assert report.status == "completely_deformed"
     assert report.location == pytest.approx((0.6, 0.4), abs=0.08)
+
+
+@pytest.mark.parametrize("d", [1, 3])
+def test_the_users_bounds_are_searched(d):
+    x = torch.rand(150, d, dtype=torch.float64)
+    model = Tutorial(x, (5 * x).sin().sum(-1), ScaleKernel(HatKernel(ard_num_dims=d))).eval()
+    model.initialize(**{"covar_module.base_kernel.lengthscale": 0.9, "likelihood.noise": 0.01})
+    box = torch.tensor([[0.0] * d, [2.5] + [1.0] * (d - 1)])
+    assert deformation(model).status == "ok"
+    report = deformation(model, bounds=box)
+    assert report.status == "completely_deformed"
+    assert 1.8 < torch.tensor(report.location).view(-1)[0] <= 2.5
+    assert 0.2 < report.fraction < 0.5
+    inner = deformation(model, bounds=[[0.4] * d, [0.5] * d])
+    assert (torch.tensor(inner.location) - 0.45).abs().max() < 0.0501
+    with pytest.warns(DeformationWarning):
+        DeformationMonitor(model, bounds=box)()
+    for bad in (box.flip(0), box[:1], box / 0):
+        with pytest.raises(ValueError, match="lower and upper corner"):
+            deformation(model, bounds=bad)
+
+
+def test_constant_and_indicator_columns_are_searched_at_their_values():
+    x = torch.cat([torch.rand(200, 1), torch.randint(2, (200, 4)), torch.full((200, 1), 3)], -1)
+    y = (5 * x[:, 0]).sin() + (3 * x[:, 1:].cumsum(-1)).sum(-1).sin()
+    model = Tutorial(x.double(), y.double(), ScaleKernel(HatKernel(ard_num_dims=6)))
+    report = fit(model, "lbfgs").deformation
+    assert report.status == "ok"
+    assert set(report.location[1:5]) <= {0, 1}
+    assert report.location[5] == 3
 
 
 def test_each_member_of_a_batch_has_a_report():

@@ -67,6 +67,44 @@ def test_bad_inputs(x, cause):
         lengthscale_bound(x)
 
 
+def parts(x, lengthscale):
+    return connected_components(dense_hat(x, x, lengthscale.view(1, -1)).numpy() > 0)[0]
+
+
+@given(n=st.integers(3, 60), d=st.integers(2, 6), seed=st.integers(0, 1000))
+def test_the_bound_is_where_several_dimensions_become_connected(n, d, seed):
+    torch.manual_seed(seed)
+    x = torch.randn(n, d, dtype=torch.float64) * 10.0 ** torch.randint(-6, 6, (d,))
+    bound = lengthscale_bound(x, skip_outages=False)
+    assert parts(x, bound * (1 - 1e-9)) > 1 == parts(x, bound * (1 + 1e-9))
+    messy = torch.cat([x, x[: n // 2]])[torch.randperm(n + n // 2)]
+    for rule in ("connected", "covered", "nearest"):
+        torch.testing.assert_close(lengthscale_bound(messy, rule), lengthscale_bound(x, rule))
+
+
+def test_the_nearest_rule_in_two_dimensions():
+    x = torch.tensor([[0.0, 0], [1, 2], [9, 8], [10, 10], [5, 5]])
+    assert lengthscale_bound(x, "nearest", skip_outages=False).tolist() == pytest.approx([4, 4])
+
+
+def test_an_outage_between_two_clouds_sets_no_bound():
+    x = torch.rand(400, 2, dtype=torch.float64) + 10 * (torch.arange(400) < 200).unsqueeze(-1)
+    assert parts(x, lengthscale_bound(x) * 1.001) == 2
+    assert lengthscale_bound(x).max() < 0.3
+
+
+def test_constant_and_discrete_columns():
+    line = torch.rand(300, dtype=torch.float64)
+    x = torch.stack(
+        [line, 0 * line + 7, torch.randint(2, (300,)), 5 * torch.randint(3, (300,))], -1
+    )
+    assert lengthscale_bound(x[:, :2]).tolist() == [lengthscale_bound(line).item(), 0]
+    bound = lengthscale_bound(x)
+    assert bound[0] < 0.2
+    assert bound[1:].tolist() == [0, 1, 5]
+    assert parts(x, bound * 1.001 + 1e-9) == 1
+
+
 def test_an_unknown_rule():
     with pytest.raises(ValueError, match="rule must be one of"):
         HatKernel(rule="widest")

@@ -1,16 +1,17 @@
 """Definitions 3 and 4 of the paper, for noisy data."""
 
 from dataclasses import replace
+from typing import Any
 
-import numpy as np
 import torch
 from gpytorch.lazy import LazyEvaluatedKernelTensor
 from gpytorch.models import ExactGP
 from torch import Tensor
 
 from .._exact_gp import hyperparameters
-from .._kernels.gaps import find_gaps
+from .._kernels.gaps import line_gaps
 from .._kernels.hat import HatKernel
+from .._series import Series, as_numbers
 from .replica import Replica, replicate
 from .report import DeformationReport, Status
 from .search import SAMPLE, Search, search_box, search_line
@@ -21,7 +22,7 @@ _NO_FIT = 0.95  # The unexplained share of the targets' variance from which it e
 
 
 def deformation(
-    model: ExactGP, threshold: float = 0.05, skip_outages: bool = True
+    model: ExactGP, threshold: float = 0.05, skip_outages: bool = True, bounds: Series | None = None
 ) -> DeformationReport:
     """Report whether the posterior returns to the prior between the observations.
 
@@ -31,42 +32,47 @@ def deformation(
     The model, its mode and the random state are left as they were.
 
     For a 1-D hat the peak is exact within the 32 or more gaps whose midpoints are worst. For other
-    kernels, and over the bounding box of several dimensions, it is the worst point found.
+    kernels, and in several dimensions, it is the worst point found.
 
     Args:
         model: Any ``ExactGP``, in either mode. Rows whose target is NaN are left out.
         threshold: The margin ``1 - posterior / prior`` at or below which a fit is deformed.
         skip_outages: In one dimension, whether unusually long gaps are listed, not searched.
+        bounds: The lower and upper corner of the region to search, as ``(2, d)``. By default
+            those of the inputs, or those that a BoTorch model's ``Normalize`` was given.
 
     Raises:
-        ValueError: If the training data are not finite or their shapes do not agree.
+        ValueError: If the training data are not finite, their shapes do not agree, or
+            ``bounds`` is not a box of their dimension.
     """
     check_threshold(threshold)
     with replicate(model) as replica:
         x = replica.inputs[0].expand(*replica.batch, -1, -1)
         members = x.reshape(-1, *x.shape[-2:])
+        boxes = _boxes(replica, bounds)
         if x.size(-1) == 1:
-            gaps = [find_gaps(member[:, 0], skip_outages) for member in members]
-            outages = [member.outages() for member in gaps]
+            lines = [line_gaps(member[:, 0], skip_outages) for member in members]
+            outages = [tuple(map(tuple, line.outages.tolist())) for line in lines]
             thorough = replica.is_exact and replica.model.prediction_strategy.sweeps_variances
-            lengths = _hat_lengthscales(replica)
-            searches = [search_line(*pair, thorough) for pair in zip(gaps, lengths, strict=True)]
+            rows = zip(lines, boxes, _hat_lengthscales(replica), strict=True)
+            searches = [search_line(*row, thorough) for row in rows]
         else:
             outages = [()] * len(members)
-            boxes = members.double().numpy(force=True)
-            searches = [search_box(box.min(0), box.max(0)) for box in boxes]
+            searches = [search_box(*row) for row in zip(members, boxes, strict=True)]
         points, ratios = _run(searches, replica)
         errors, unexplained = _training_errors(replica)
         values = hyperparameters(replica.model)
 
     reports = []
-    for k, peak in enumerate(ratios.argmax(-1)):
-        ratio, location = float(ratios[k, peak]), points[k, peak].tolist()
+    peaks, places = ratios.max(-1)
+    locations = points.take_along_dim(places[:, None, None], 1)[:, 0].tolist()
+    fractions = (1 - ratios[:, :SAMPLE] <= max(threshold, _COMPLETE)).double().mean(-1).tolist()
+    for k, (ratio, location) in enumerate(zip(peaks.tolist(), locations, strict=True)):
         report = DeformationReport(
             status=_status(1 - ratio, threshold, errors[k], unexplained[k]),
             ratio=ratio,
             location=location[0] if len(location) == 1 else tuple(location),
-            fraction=float(np.mean(1 - ratios[k, :SAMPLE] <= max(threshold, _COMPLETE))),
+            fraction=fractions[k],
             training_error=errors[k],
             outages=outages[k],
             threshold=threshold,
@@ -91,22 +97,44 @@ def _status(margin: float, threshold: float, error: float, unexplained: float) -
     return "deformed" if margin > _COMPLETE else "completely_deformed"
 
 
-def _run(searches: list[Search], replica: Replica) -> tuple[np.ndarray, np.ndarray]:
+def _boxes(replica: Replica, bounds: Series | None) -> Tensor:
+    """Return the corners of each member's region, as ``(members, 2, d)``."""
+    x = replica.inputs[0]
+    transform: Any = getattr(replica.model, "input_transform", None)
+    box = torch.stack([x.amin(-2), x.amax(-2)], -2).double()
+    if bounds is not None:
+        box = as_numbers(bounds, "bounds").to(x.device)
+        box = box.unsqueeze(-1) if box.dim() == 1 else box
+        if (
+            box.shape[-2:] != (2, x.size(-1))
+            or not (box.isfinite() & (box.diff(dim=-2) >= 0)).all()
+        ):
+            raise ValueError(
+                f"bounds must hold a finite lower and upper corner, of shape (2, {x.size(-1)}), "
+                f"but got {box.tolist()}."
+            )
+    elif hasattr(transform, "learn_bounds") and not transform.learn_bounds:
+        given = transform.bounds.double()
+        box = given if given.shape == (2, x.size(-1)) else box
+    return box.expand(*replica.batch, -1, -1).reshape(-1, *box.shape[-2:])
+
+
+def _run(searches: list[Search], replica: Replica) -> tuple[Tensor, Tensor]:
     """Run the searches side by side; return all their points and ratios, a row for each."""
     wanted, points, ratios = [next(search) for search in searches], [], []
     while True:
         count = max(map(len, wanted))
-        points.append(np.stack([np.pad(x, ((0, count - len(x)), (0, 0)), "edge") for x in wanted]))
-        before, after = replica.variances(
-            torch.from_numpy(points[-1]).view(*replica.batch, count, -1)
+        points.append(
+            torch.stack([torch.cat([x, x[-1:].expand(count - len(x), -1)]) for x in wanted])
         )
+        before, after = replica.variances(points[-1].view(*replica.batch, count, -1))
         ratio = torch.where(before > 0, after.double() / before, 0).amax(-1).clamp(0, 1)
-        ratios.append(ratio.view(-1, count).numpy(force=True))
+        ratios.append(ratio.view(-1, count))
         try:
             rows = zip(searches, wanted, ratios[-1], strict=True)
             wanted = [search.send(row[: len(x)]) for search, x, row in rows]
         except StopIteration:
-            return np.concatenate(points, 1), np.concatenate(ratios, 1)
+            return torch.cat(points, 1), torch.cat(ratios, 1)
 
 
 def _training_errors(replica: Replica) -> tuple[list[float], list[float]]:

@@ -8,6 +8,7 @@ from gpytorch.models import ExactGP
 
 from .._errors import DeformationWarning
 from .._exact_gp import BAD_HYPERPARAMETERS, require_exact_gp
+from .._series import Series
 from .deformation import check_threshold, deformation
 from .report import DeformationReport
 
@@ -26,6 +27,7 @@ class DeformationMonitor:
             ten training steps.
         stop: Return ``True`` from a check that is not ``"ok"``, which stops :func:`fit`.
         skip_outages: As for :func:`deformation`.
+        bounds: Likewise.
 
     Attributes:
         history: The reports so far, each with its ``step`` and ``hyperparameters``. A check at
@@ -39,13 +41,14 @@ class DeformationMonitor:
         every: int = 40,
         stop: bool = False,
         skip_outages: bool = True,
+        bounds: Series | None = None,
     ) -> None:
         require_exact_gp(model)
         check_threshold(threshold)
         if every < 1:
             raise ValueError(f"every must be at least 1, but got {every}.")
         self.model, self.threshold, self.skip_outages = model, threshold, skip_outages
-        self.every, self.stop = every, stop
+        self.every, self.stop, self.bounds = every, stop, bounds
         self.history: list[DeformationReport] = []
         self._calls = 0
         self._in_episode = False
@@ -56,7 +59,7 @@ class DeformationMonitor:
         if step % self.every:
             return False
         try:
-            report = deformation(self.model, self.threshold, self.skip_outages)
+            report = deformation(self.model, self.threshold, self.skip_outages, self.bounds)
         except BAD_HYPERPARAMETERS as error:
             problem = f"the model cannot be evaluated. {error}"
         else:

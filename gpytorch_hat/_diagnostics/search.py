@@ -7,78 +7,87 @@ yields are spread evenly over its region.
 
 from collections.abc import Generator, Sequence
 
-import numpy as np
-from scipy.stats import qmc
+import torch
+from torch import Tensor
 
-from .._kernels.gaps import Gaps
+from .._kernels.gaps import Line
 
 SAMPLE = 256
 
-Search = Generator[np.ndarray, np.ndarray, None]
+Search = Generator[Tensor, Tensor, None]
 
 
-def search_line(gaps: Gaps, lengthscales: Sequence[float], thorough: bool) -> Search:
-    """Search the gaps that are not outages: their midpoints, then the worst of them in full.
+def search_line(line: Line, box: Tensor, lengthscales: Sequence[float], thorough: bool) -> Search:
+    """Search the gaps in ``box`` that are not outages: their midpoints, then the worst in full.
 
     Under hats the variance is a quadratic between the points ``x_k`` and ``x_k +- l``, so
     three values on each such piece give its exact peak.
     """
-    inside = np.flatnonzero(~gaps.is_outage)
-    starts, widths = gaps.points[inside], gaps.widths[inside]
-    if not len(inside):
-        starts, widths = gaps.points[:1], np.zeros(1)
+    points = torch.cat([box[0], line.points, box[1]]).clamp(*box)
+    inside = ~torch.nn.functional.pad(line.is_outage, (1, 1)) & (points.diff() > 0)
+    starts, widths = points[:-1][inside], points.diff()[inside]
+    if not len(starts):
+        starts, widths = box[0], box[1] - box[0]
     # Golden-ratio steps cannot fall in step with a regular grid.
-    along = (np.arange(1, SAMPLE + 1) * (5**0.5 - 1) / 2) % 1 * widths.sum()
-    owner = np.searchsorted(widths.cumsum()[:-1], along)
-    sample = starts[owner] + along - (widths.cumsum() - widths)[owner]
+    steps, reached = torch.arange(1, SAMPLE + 1, device=box.device).double(), widths.cumsum(0)
+    along = (steps * (5**0.5 - 1) / 2) % 1 * reached[-1]
+    owner = torch.searchsorted(reached[:-1], along)
+    sample = starts[owner] + along - reached[owner] + widths[owner]
 
-    outages = np.flatnonzero(gaps.is_outage)
-    shores = gaps.points[np.concatenate([[0, -1], outages, outages + 1])]
+    shores = torch.cat([box, line.outages.view(-1, 1)]).flatten()
+    shores = shores[(shores >= box[0]) & (shores <= box[1])]
     if not thorough:
-        widest = np.union1d(_largest(widths, SAMPLE), owner)
+        widest = torch.cat([_largest(widths, SAMPLE), owner]).unique()
         starts, widths, shores = starts[widest], widths[widest], shores[:SAMPLE]
-    ratios = yield np.concatenate([sample, starts + widths / 2, shores])[:, None]
+    ratios = yield torch.cat([sample, starts + widths / 2, shores])[:, None]
 
-    worst = np.sort(_largest(ratios[SAMPLE:][: len(starts)], 300 if thorough else 32))
+    worst = _largest(ratios[SAMPLE:][: len(starts)], 300 if thorough else 32).sort().values
     starts, stops = starts[worst], starts[worst] + widths[worst]
     if lengthscales:
-        kinks = np.concatenate([gaps.points + sign * l for l in lengthscales for sign in (-1, 1)])  # noqa: E741
+        kinks = torch.cat([line.points + sign * span for span in lengthscales for sign in (-1, 1)])
         kinks = kinks[_within(kinks, starts, stops)]
         kinks = kinks if thorough else kinks[:: 1 + len(kinks) // (4 * SAMPLE)]
     else:
-        kinks = np.linspace(starts, stops, 5).ravel()
-    edges = np.unique(np.concatenate([starts, stops, kinks]))
+        kinks = torch.cat([starts.lerp(stops, share) for share in (0.25, 0.5, 0.75)])
+    edges = torch.cat([starts, stops, kinks]).unique()
     middles = (edges[:-1] + edges[1:]) / 2
-    pieces = np.flatnonzero(_within(middles, starts, stops))
-    ratios = yield np.concatenate([edges, middles[pieces]])[:, None]
+    pieces = _within(middles, starts, stops).nonzero()[:, 0]
+    ratios = yield torch.cat([edges, middles[pieces]])[:, None]
 
     left, right, centre = ratios[pieces], ratios[pieces + 1], ratios[len(edges) :]
-    slope, bend = (right - left) / 2, np.maximum(2 * centre - left - right, 1e-300)
-    shift = np.clip(slope, -bend, bend) / bend  # The parabola's peak, from -1 to 1.
+    slope, bend = (right - left) / 2, (2 * centre - left - right).clamp_min(1e-300)
+    shift = slope.clamp(-bend, bend) / bend  # The parabola's peak, from -1 to 1.
     best = _largest(centre + slope * shift - bend * shift**2 / 2, 2)
-    peaks = middles[pieces] + shift * np.diff(edges)[pieces] / 2
-    yield np.append(peaks[best], edges[0])[:, None]
+    peaks = middles[pieces] + shift * edges.diff()[pieces] / 2
+    yield torch.cat([peaks[best], edges[:1]])[:, None]
 
 
-def search_box(lower: np.ndarray, upper: np.ndarray) -> Search:
-    """Search a box: an even sample and some corners, then ever closer around the worst points."""
-    random = np.random.default_rng(0)
-    even = qmc.Sobol(len(lower), seed=random).random(SAMPLE)
-    points = np.concatenate([even, np.unique(even[:64].round(), axis=0)])
-    ratios = yield lower + points * (upper - lower)
-    for radius in (0.2, 0.06, 0.02, 0.005):
+def search_box(x: Tensor, box: Tensor) -> Search:
+    """Search a box: an even sample and some corners, then ever closer around the worst points.
+
+    A column of ``x`` that lies wholly on the box's two faces is an indicator, and stays on them.
+    """
+    is_indicator = ((x == box[0]) | (x == box[1])).all(0) & (len(x) > 2)
+
+    def locate(shares: Tensor) -> Tensor:
+        return box[0].lerp(box[1], torch.where(is_indicator, shares.round(), shares))
+
+    with torch.device("cpu"):
+        random = torch.Generator().manual_seed(0)
+        even = torch.quasirandom.SobolEngine(x.size(-1), True, seed=0).draw(SAMPLE)
+        points = torch.cat([even, even[:64].round().unique(dim=0)]).to(box)
+        steps = torch.randn(4, 16, 8, x.size(-1), generator=random).to(box)
+    ratios = yield locate(points)
+    for radius, step in zip((0.2, 0.06, 0.02, 0.005), steps, strict=True):
         centres = points[_largest(ratios, 8)]
-        steps = radius * random.normal(size=(16, *centres.shape))
-        points = np.concatenate([centres, *np.clip(centres + steps, 0, 1)])
-        ratios = yield lower + points * (upper - lower)
+        points = torch.cat([centres, *(centres + radius * step).clamp(0, 1)])
+        ratios = yield locate(points)
 
 
-def _largest(values: np.ndarray, count: int) -> np.ndarray:
-    if len(values) <= count:
-        return np.arange(len(values))
-    return np.argpartition(values, -count)[-count:]
+def _largest(values: Tensor, count: int) -> Tensor:
+    return values.topk(min(count, len(values)), sorted=False).indices
 
 
-def _within(values: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-    before = np.searchsorted(starts, values) - 1
+def _within(values: Tensor, starts: Tensor, stops: Tensor) -> Tensor:
+    before = torch.searchsorted(starts, values) - 1
     return (before >= 0) & (values < stops[before])

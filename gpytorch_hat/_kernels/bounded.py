@@ -13,8 +13,8 @@ from torch import Tensor
 from .._errors import DeformationWarning
 from .._operators.pointwise import KernelOperator
 from .base import ExactKernel, floating
+from .bounds import Rule, as_inputs, check_rule, column_bounds, lengthscale_bound
 from .constraints import GapInterval, clears
-from .gaps import Rule, as_inputs, check_rule, column_bounds, lengthscale_bound
 
 
 class Extent(NamedTuple):

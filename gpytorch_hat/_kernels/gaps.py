@@ -1,174 +1,94 @@
-"""The gaps between neighbouring inputs, and the lower bounds on a lengthscale that they give."""
+"""The gaps between neighbouring inputs, and which of them are outages."""
 
 import math
-from typing import Literal, NamedTuple, get_args
+from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 
-from .._errors import require_finite
+from .._linalg import host
 
-Rule = Literal["connected", "covered", "nearest"]
+_REPEAT = 1e-9  # Inputs closer than this share of the mean gap count as one.
 
 
 class Gaps(NamedTuple):
-    """Gap ``k`` runs from ``points[k]`` to ``points[k + 1]``; repeats count as one point."""
+    """The edges of the inputs' minimum spanning tree; repeats count as one point."""
 
-    points: np.ndarray
-    widths: np.ndarray
-    longest_regular: float  # Wider gaps are outages.
+    widths: Tensor
+    nearest: Tensor  # Each point's distance to its nearest neighbour.
+    longest_regular: float  # Anything wider is an outage.
+
+
+class Line(NamedTuple):
+    """One column, whose gap ``k`` runs from ``points[k]`` to ``points[k + 1]``."""
+
+    points: Tensor
+    gaps: Gaps
 
     @property
-    def is_outage(self) -> np.ndarray:
+    def is_outage(self) -> Tensor:
         """For each gap, whether it is longer than random sampling at this rate would leave."""
-        return self.widths > self.longest_regular
+        return self.gaps.widths > self.gaps.longest_regular
 
-    def outages(self) -> tuple[tuple[float, float], ...]:
-        """Return the start and stop of each outage."""
-        at = np.flatnonzero(self.is_outage)
-        return tuple(zip(self.points[at].tolist(), self.points[at + 1].tolist(), strict=True))
-
-    def bound(self, rule: Rule) -> float:
-        """Return the rule's bound, or zero if there is no gap."""
-        widths = self.widths
-        if rule == "nearest":
-            widths = np.minimum(np.append(widths, np.inf), np.append(np.inf, widths))
-        largest = widths.max(
-            initial=0.0, where=np.isfinite(widths) & (widths <= self.longest_regular)
-        )
-        return float(largest / 2 if rule == "covered" else largest)
+    @property
+    def outages(self) -> Tensor:
+        """The start and stop of each outage, as ``(k, 2)``."""
+        return torch.stack([self.points[:-1], self.points[1:]], -1)[self.is_outage]
 
 
-def find_gaps(column: Tensor, skip_outages: bool) -> Gaps:
+def line_gaps(column: Tensor, skip_outages: bool) -> Line:
     """Find the gaps of one vector of finite inputs, in any order."""
-    points = np.sort(column.numpy(force=True)).astype(np.float64)
-    if len(points) < 2:
-        return Gaps(points, np.empty(0), math.inf)
-    largest = max(-points[0], points[-1])
-    rounding = torch.finfo(column.dtype).eps * largest if column.is_floating_point() else 0.0
-    steps = np.diff(points)
-    distinct = steps > 1e-9 * steps.mean()
-    points, widths = points[np.append(True, distinct)], steps[distinct]
-    if not len(widths):
-        return Gaps(points, widths, math.inf)
+    points = host.ascending(column).double()
+    steps = points.diff()
+    distinct = steps > _REPEAT * steps.mean()
+    widths, rounding = steps, _rounding(column)
+    if not distinct.all():
+        points, widths = torch.cat([points[:1], points[1:][distinct]]), steps[distinct]
+        if column.element_size() < 8 and len(widths) and widths.median() <= rounding:
+            raise ValueError(
+                f"{column.dtype} has lost the gaps between the inputs: near "
+                f"{points.abs().max():g} it resolves steps of about {rounding:.2g}, and "
+                f"{len(column):,} inputs have merged into {len(points):,}. Create the inputs in "
+                "float64, or subtract their origin first."
+            )
+    nearest = torch.cat([widths[:1], torch.minimum(widths[1:], widths[:-1]), widths[-1:]])
+    return Line(points, Gaps(widths, nearest, _fence(widths, rounding, skip_outages)))
 
-    lower, median, upper = np.quantile(widths, [0.25, 0.5, 0.75])
-    if median <= rounding and not distinct.all() and column.element_size() < 8:
-        raise ValueError(
-            f"{column.dtype} has lost the gaps between the inputs: near {largest:g} it resolves "
-            f"steps of about {rounding:.2g}, and {len(column):,} inputs have merged into "
-            f"{len(points):,}. Create the inputs in float64, or subtract their origin first."
-        )
+
+def tree_gaps(x: Tensor, skip_outages: bool) -> Gaps:
+    """Find the gaps of ``(n, d)`` inputs in the maximum norm, as shares of each column's span.
+
+    This is Prim's algorithm: ``n`` steps that cost ``n d`` each and wait for no result.
+    """
+    columns = (x - x.amin(0)).double().T.contiguous()
+    spans = columns.amax(-1, keepdim=True)
+    columns /= spans
+    reach, widths, nearest = torch.full_like(columns[0], math.inf), [], []
+    barrier, newest = torch.zeros_like(reach), x.new_zeros(1, dtype=torch.long)
+    same = _REPEAT / len(x)
+    for _ in range(len(x)):
+        apart = (columns - columns.index_select(1, newest)).abs_().amax(0)
+        nearest.append(torch.threshold(apart, same, math.inf).min())
+        reach = torch.minimum(reach, apart).add_(barrier.index_fill_(0, newest, math.inf))
+        width, newest = reach.min(0, keepdim=True)
+        widths.append(width)
+    edges = torch.cat(widths[:-1])
+    edges = edges[edges > same]
+    rounding = max(_rounding(column) / span.item() for column, span in zip(x.T, spans, strict=True))
+    return Gaps(edges, torch.stack(nearest), _fence(edges, rounding, skip_outages))
+
+
+def _rounding(column: Tensor) -> float:
+    if not column.is_floating_point():
+        return 0.0
+    return torch.finfo(column.dtype).eps * column.abs().max().item()
+
+
+def _fence(widths: Tensor, rounding: float, skip_outages: bool) -> float:
+    """Return the longest gap that is no outage."""
+    if not skip_outages or not len(widths):
+        return math.inf
+    ranked, places = host.ascending(widths), [share * (len(widths) - 1) for share in (0.25, 0.75)]
+    lower, upper = (ranked[int(k)].lerp(ranked[math.ceil(k)], k % 1).item() for k in places)
     fence = upper + (math.log(len(widths)) + 3) * (upper - lower)
-    return Gaps(
-        points, widths, fence * 1.001 + min(rounding, upper / 2) if skip_outages else math.inf
-    )
-
-
-def check_rule(rule: str) -> None:
-    """Raise a ``ValueError`` for a rule that does not exist."""
-    if rule not in get_args(Rule):
-        raise ValueError(f"rule must be one of {get_args(Rule)}, but got {rule!r}.")
-
-
-def as_inputs(x: Tensor | ArrayLike) -> Tensor:
-    """Return finite inputs as a tensor of shape ``(*batch, n, d)``."""
-    x = x.detach() if isinstance(x, Tensor) else torch.from_numpy(np.array(x))
-    if x.dim() == 0 or x.numel() == 0:
-        raise ValueError(f"x must have shape (n,) or (*batch, n, d), but has {tuple(x.shape)}.")
-    require_finite(x, "x")
-    return x.unsqueeze(-1) if x.dim() == 1 else x
-
-
-def column_bounds(x: Tensor, rule: Rule, skip_outages: bool) -> Tensor:
-    """Return the bound of each column of ``(*batch, n, d)`` inputs; zero for a constant one."""
-    columns = x.mT.reshape(-1, x.size(-2))
-    bounds = [find_gaps(column, skip_outages).bound(rule) for column in columns]
-    return torch.tensor(bounds, dtype=torch.float64, device=x.device).view(x.mT.shape[:-1])
-
-
-def lengthscale_bound(
-    x: Tensor | ArrayLike, rule: Rule = "connected", skip_outages: bool = True
-) -> Tensor:
-    """Return the value that a hat's lengthscale must exceed on these inputs.
-
-    With ``G`` the largest gap between consecutive distinct inputs, ``"connected"`` gives ``G``
-    (the kernel matrix is not block diagonal), ``"covered"`` gives ``G / 2`` (no complete
-    deformation), and ``"nearest"`` the largest distance from a point to its nearest neighbour.
-
-    Args:
-        x: Inputs of shape ``(n,)`` or ``(*batch, n, d)``, in any order.
-        rule: One of the three above.
-        skip_outages: Ignore each gap beyond ``Q3 + (ln m + 3)(Q3 - Q1)``, for ``m`` gaps with
-            quartiles ``Q1`` and ``Q3``.
-
-    Returns:
-        A float64 tensor of shape ``(*batch, d)``. A constant column has the bound zero.
-
-    Raises:
-        ValueError: If ``x`` is not finite or has fewer than two distinct points.
-
-    Example:
-        >>> lengthscale_bound(torch.tensor([0.0, 1.0, 10.0, 11.0]))
-        tensor([9.], dtype=torch.float64)
-    """
-    check_rule(rule)
-    x = as_inputs(x)
-    bounds = column_bounds(x, rule, skip_outages)
-    if not (bounds > 0).any(-1).all():
-        raise ValueError(
-            "A bound on the lengthscale needs at least two distinct points, but x, of shape "
-            f"{tuple(x.shape)}, holds only one."
-        )
-    return bounds
-
-
-def margin_bound(
-    x: Tensor | ArrayLike, margin: float, noise_ratio: float = 0.0, skip_outages: bool = True
-) -> Tensor:
-    r"""Return the lengthscale from which a 1-D hat keeps ``1 - posterior / prior`` at ``margin``.
-
-    With :math:`G` the largest gap, :math:`u = G / \ell \le 2` and :math:`v` the noise over the
-    outputscale, the two neighbours of any point between the inputs guarantee
-
-    .. math:: 1 - \text{posterior} / \text{prior} \ge 2 (1 - u / 2)^2 / (1 + \max(0, 1 - u) + v).
-
-    Args:
-        x: Inputs of shape ``(n,)`` or ``(*batch, n, 1)``.
-        margin: The share of the prior variance that the data must explain everywhere.
-        noise_ratio: The largest :math:`v` to allow for.
-        skip_outages: Whether the guarantee leaves out unusually long gaps.
-
-    Returns:
-        A float64 tensor of shape ``(*batch, 1)``.
-
-    Raises:
-        ValueError: If no lengthscale gives the guarantee: ``margin`` is ``2 / (2 + v)`` or more.
-
-    Example:
-        >>> from gpytorch.constraints import GreaterThan
-        >>> from gpytorch_hat import HatKernel
-        >>> bound = margin_bound([0.0, 1.0, 3.0], margin=0.75)
-        >>> bound
-        tensor([4.], dtype=torch.float64)
-        >>> kernel = HatKernel(lengthscale_constraint=GreaterThan(bound))
-    """
-    if not (margin >= 0 and 0 <= noise_ratio < math.inf):
-        raise ValueError(
-            f"margin and noise_ratio must not be negative: got {margin}, {noise_ratio}."
-        )
-    if margin >= 2 / (2 + noise_ratio):
-        raise ValueError(
-            f"A margin of {margin:g} cannot be reached: with noise_ratio = {noise_ratio:g}, no "
-            f"lengthscale guarantees {2 / (2 + noise_ratio):g} or more."
-        )
-    x = as_inputs(x)
-    if x.size(-1) != 1:
-        raise ValueError(f"The guarantee holds for one input column, but x has {x.size(-1)}.")
-    if 2 * margin * (1 + noise_ratio) <= 1:  # The two neighbours do not see each other.
-        u = 2 - math.sqrt(2 * margin * (1 + noise_ratio))
-    else:
-        u = 2 - margin - math.sqrt(margin**2 + 2 * margin * noise_ratio)
-    return lengthscale_bound(x, "connected", skip_outages) / u
+    return fence * 1.001 + min(rounding, upper / 2)
