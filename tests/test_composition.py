@@ -82,7 +82,7 @@ def test_additive_structure_by_batches(degree):
     model = Additive(x, y, HatKernel(batch_shape=torch.Size([2])))
     assert_matches_twin(model, table(20)[0], twin)
     bounds = model.covar_module.raw_lengthscale_constraint.lower_bound
-    assert_close(bounds.flatten(), lengthscale_bound(x))
+    assert_close(bounds.flatten(), lengthscale_bound(x.mT.unsqueeze(-1)).flatten())
     assert fit(model).deformation.status == "ok"
 
 

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from .._kernels.sum import split_terms
 from .._linalg.batches import block_size
-from .._linalg.structure import Features
-from .._linalg.system import System
 from .._operators.pointwise import PointwiseOperator
 from .._operators.posterior import PosteriorLinearOperator
 from .._operators.terms import DotLinearOperator, KnottedLinearOperator
 from .._series import Series
+from .._solvers.structure import Features
+from .._solvers.system import System
 from .replica import replicate
 
 

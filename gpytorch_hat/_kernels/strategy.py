@@ -12,11 +12,11 @@ from linear_operator.utils.errors import NanError
 from torch import Tensor
 
 from .._errors import require_finite
-from .._linalg.factors import Factor
 from .._operators.exact import NoisyLinearOperator
 from .._operators.memo import Memo
 from .._operators.posterior import PosteriorLinearOperator
 from .._operators.terms import PeriodicLinearOperator
+from .._solvers.system import Factor
 
 # A missing observation is one with this much more noise than signal: to float64, infinite.
 _MISSING = 1e40

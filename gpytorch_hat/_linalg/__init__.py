@@ -1,1 +1,1 @@
-"""Tensor routines: the hat's values and products, and differentiable factorisations."""
+"""Tensor routines: the values of the kernels, and their products and draws in linear time."""

@@ -57,8 +57,8 @@ def hat_matmul(rows: Tensor, columns: Tensor, lengthscale: Tensor, rhs: Tensor) 
 
     centre = rows.detach()
     first, last = (
-        rank(fixed, _reach(centre, -length), False),
-        rank(fixed, _reach(centre, length), True),
+        rank(fixed, support_edge(centre, -length), False),
+        rank(fixed, support_edge(centre, length), True),
     )
     below = moments(first, rank(fixed, centre, False))
     above = moments(rank(fixed, centre, True), last)
@@ -76,7 +76,7 @@ def _ascending(x: Tensor) -> bool:
     return bool((x[..., 1:, :] >= x[..., :-1, :]).all())
 
 
-def _reach(centre: Tensor, offset: Tensor) -> Tensor:
+def support_edge(centre: Tensor, offset: Tensor) -> Tensor:
     """Return the furthest float from ``centre`` that is strictly nearer than ``offset``."""
     end = centre + offset
     return torch.where((end - centre).abs() < offset.abs(), end, end.nextafter(centre))

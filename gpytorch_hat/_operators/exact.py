@@ -13,9 +13,10 @@ from torch import Tensor
 
 from .._errors import require_finite, require_memory
 from .._linalg.batches import collapse
-from .._linalg.factors import DENSE_LIMIT, DenseFactor, Factor, SparseFactor
-from .._linalg.structure import Structure
-from .._linalg.system import System
+from .._solvers.dense import DENSE_LIMIT, DenseFactor
+from .._solvers.sparse import SparseFactor
+from .._solvers.structure import Structure
+from .._solvers.system import Factor, System
 from .memo import Memo
 
 _DENSE_BY_SETTINGS = (
@@ -165,13 +166,13 @@ class NoisyLinearOperator(ExactLinearOperator):
     def can_sweep(self) -> bool:
         """Whether the factor gives posterior variances at many points at once."""
         factor = self.system().factor
-        return isinstance(factor, SparseFactor) and factor.can_sweep()
+        return isinstance(factor, SparseFactor) and factor.can_sweep
 
     def sparse_structure(self) -> Structure | None:
         """Return the prior's structure if the sparse solver is the one to use."""
         n = self.size(-1)
         structure = self.prior.structure() if n > DENSE_LIMIT else None
-        return structure if structure and 2 * structure.features.covariance.size(-1) <= n else None
+        return structure if structure and 2 * structure.features.rank <= n else None
 
     def _dense(self) -> Tensor:
         matrix = self.prior.to_dense()

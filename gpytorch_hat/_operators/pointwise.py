@@ -11,8 +11,8 @@ from torch import Tensor
 
 from .._errors import require_finite
 from .._linalg.batches import block_size, collapse
-from .._linalg.factors import DENSE_LIMIT
-from .._linalg.structure import Structure, add_structures
+from .._solvers.dense import DENSE_LIMIT
+from .._solvers.structure import Structure, add_structures
 from .exact import ExactLinearOperator, broadcast, same_index
 
 _SMALL_PRODUCT = 2**16  # Entries up to which a dense product is the quickest.

@@ -8,7 +8,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .._linalg.batches import block_size, fold
-from .._linalg.factors import DENSE_LIMIT, SparseFactor
+from .._solvers.dense import DENSE_LIMIT
+from .._solvers.sparse import SparseFactor
+from .._solvers.structure import Features
 from .exact import ExactLinearOperator, NoisyLinearOperator, broadcast
 from .pointwise import KernelOperator
 from .terms import LowRankOperator
@@ -98,7 +100,9 @@ class PosteriorLinearOperator(ExactLinearOperator):
         (queries, unfold), (columns, _), (values, _) = (
             fold(t.mT, factor.logdet.shape) for t in tensors
         )
-        found = factor.variances(queries.squeeze(-2), columns.mT, values.mT, term)
+        found = factor.variances(
+            queries.squeeze(-2), Features(columns.mT, values.mT, own.features.covariance), term
+        )
         return unfold(found.unsqueeze(-2)).squeeze(-2)
 
     def _variance_by_solves(self) -> Tensor:

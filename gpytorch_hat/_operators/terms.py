@@ -8,8 +8,8 @@ from torch import Tensor
 from .._linalg.batches import collapse
 from .._linalg.circle import circular_hat, circular_matmul, distinct_phases, interpolate
 from .._linalg.hat import hat, hat_draws, hat_matmul
-from .._linalg.structure import Features, GraphTerm, Structure
 from .._linalg.wiener import wiener, wiener_draws, wiener_matmul
+from .._solvers.structure import Features, GraphTerm, Structure
 from .pointwise import PointwiseOperator
 
 MOST_PHASES = 4096  # The largest rank at which a periodic hat still counts as features.

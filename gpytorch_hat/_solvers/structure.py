@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .prefix import align, take
+from .._linalg.prefix import align, take
 
 
 class GraphTerm(NamedTuple):
@@ -34,24 +34,38 @@ class Features(NamedTuple):
         values = rows.new_empty(*rows.shape, 0)
         return Features(values.long(), values, rows.new_empty(*rows.shape[:-1], 0, 0))
 
+    @property
+    def rank(self) -> int:
+        """The number of features."""
+        return self.covariance.size(-1)
+
+    @property
+    def width(self) -> int:
+        """The number of them in a row."""
+        return self.columns.size(-1)
+
+    def pick(self, weights: Tensor) -> Tensor:
+        """Return the rows of ``weights`` that ``columns`` names, as ``(*batch, n, width, c)``."""
+        picked = take(*align(weights, self.columns.flatten(-2).unsqueeze(-1)))
+        return picked.unflatten(-2, self.columns.shape[-2:])
+
     def expand(self, weights: Tensor) -> Tensor:
         """Return ``U @ weights``."""
-        picked = take(*align(weights, self.columns.flatten(-2).unsqueeze(-1)))
-        return (picked.unflatten(-2, self.columns.shape[-2:]) * self.values.unsqueeze(-1)).sum(-2)
+        return (self.pick(weights) * self.values.unsqueeze(-1)).sum(-2)
 
     def variances(self, covariance: Tensor) -> Tensor:
         """Return the diagonal of ``U covariance U^T``."""
-        rank = covariance.size(-1)
-        entries, total = covariance.flatten(-2).unsqueeze(-1), torch.zeros(())
+        entries = covariance.flatten(-2).unsqueeze(-1)
+        total = self.values.new_zeros(self.values.shape[:-1])
         for column, value in zip(self.columns.unbind(-1), self.values.unbind(-1), strict=True):
-            row = self._replace(columns=rank * column.unsqueeze(-1) + self.columns)
+            row = self._replace(columns=self.rank * column.unsqueeze(-1) + self.columns)
             total = total + value * row.expand(entries).squeeze(-1)
         return total.clamp_min(0)
 
     def contract(self, rhs: Tensor) -> Tensor:
         """Return ``U^T @ rhs``."""
         loads = (self.values.unsqueeze(-1) * rhs.unsqueeze(-2)).flatten(-3, -2)
-        out = loads.new_zeros(*loads.shape[:-2], self.covariance.size(-1), loads.size(-1))
+        out = loads.new_zeros(*loads.shape[:-2], self.rank, loads.size(-1))
         return out.scatter_add(-2, self.columns.flatten(-2).unsqueeze(-1).expand_as(loads), loads)
 
 
@@ -67,11 +81,16 @@ class Structure(NamedTuple):
         if self.terms:
             return self.terms[0].x
         rows = self.features.values[..., 0]
-        return torch.arange(rows.size(-1)).to(rows).expand_as(rows)
+        return torch.arange(rows.size(-1), dtype=rows.dtype, device=rows.device).expand_as(rows)
 
     def sources(self, noise: Tensor) -> tuple[Tensor, ...]:
         """List the tensors that take gradients, in the order that the sparse factor gives them."""
         return noise, *self.features[1:], *(tensor for term in self.terms for tensor in term[1:])
+
+    def rebuild(self, columns: Tensor, sources: Sequence[Tensor]) -> "Structure":
+        """Return the same kind of structure, given new columns and the sources after the noise."""
+        terms = (GraphTerm(t.kind, *sources[2 + 3 * k :][:3]) for k, t in enumerate(self.terms))
+        return Structure(tuple(terms), Features(columns, *sources[:2]))
 
 
 def add_structures(parts: Sequence[Structure]) -> Structure | None:
@@ -80,10 +99,10 @@ def add_structures(parts: Sequence[Structure]) -> Structure | None:
     if not all(term.x is terms[0].x or torch.equal(term.x, terms[0].x) for term in terms):
         return None
     parts = [part for part in parts if not part.terms] or parts[:1]
-    rank = sum(part.features.covariance.size(-1) for part in parts)
+    rank = sum(part.features.rank for part in parts)
     columns, blocks, first = [], [], 0
     for _, features in parts:
-        stop = first + features.covariance.size(-1)
+        stop = first + features.rank
         columns.append(features.columns + first)
         blocks.append(torch.nn.functional.pad(features.covariance, (first, rank - stop)))
         first = stop

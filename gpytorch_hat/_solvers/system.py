@@ -1,13 +1,32 @@
 """Differentiable solves and likelihood terms from a factor."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .batches import fold
-from .factors import Factor
+from .._linalg.batches import fold
+
+SINGULAR = (
+    "The covariance matrix is singular. Repeated inputs need noise, and variances must be "
+    "positive: add noise, or merge the repeats."
+)
+
+
+class Factor(Protocol):
+    """A factorised ``C`` of shape ``(*batch, n, n)``. Vectors have shape ``(*batch, n, c)``."""
+
+    logdet: Tensor
+
+    def solve(self, rhs: Tensor) -> Tensor:
+        """Return ``C^-1 rhs``."""
+
+    def gradients(
+        self, logdet_weight: Tensor, left: Tensor, right: Tensor, needed: Sequence[bool]
+    ) -> list[Tensor | None]:
+        """Differentiate ``logdet_weight * logdet + tr(left^T C right)`` by the needed sources."""
 
 
 class System(NamedTuple):
@@ -28,9 +47,11 @@ class System(NamedTuple):
         return unfold(inv_quad).squeeze(-2), logdet
 
 
-def _source_gradients(ctx: Any, weight: Tensor, left: Tensor, right: Tensor) -> tuple[Any, ...]:
+def _source_gradients(ctx: Any, weight: Tensor, left: Tensor, right: Tensor) -> list[Any]:
     needed = ctx.needs_input_grad[2:]
-    return ctx.factor.gradients(weight, left, right) if any(needed) else (None,) * len(needed)
+    return (
+        ctx.factor.gradients(weight, left, right, needed) if any(needed) else [None] * len(needed)
+    )
 
 
 class _Solve(torch.autograd.Function):

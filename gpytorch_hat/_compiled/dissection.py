@@ -1,6 +1,6 @@
 """Nested dissection of edges that lie along a helix.
 
-A window slides over the observations, and edge ``e`` is met when ``window[e, 0]`` of them
+A window slides over the observations, and the ``e``-th edge is met when ``window[e, 0]`` of them
 have left it and ``window[e, 1]`` have entered. Wind that axis round a cylinder, so that
 each observation leaves one ring above the place where it entered. Edges that share a node
 are then close together, and a box is a run of consecutive edges on each of some rings.
@@ -30,32 +30,56 @@ class Tree(NamedTuple):
     edges: Ints
 
 
-def dissect(window: Ints, thickness: float) -> Tree:
-    """Split edges into a tree of boxes; a cut along the cylinder severs ``thickness`` a ring."""
-    count = len(window)
+def dissect(beside: Ints, reach: Ints, thickness: float) -> Tree:
+    """Split edges into a tree of boxes; a cut along the cylinder severs ``thickness`` a ring.
+
+    An edge is met as observation ``beside`` enters, or as ``beside - n`` leaves, which is when
+    ``reach`` of them have entered.
+    """
+    count = len(beside)
+    order, window = np.empty(count, np.int32), np.empty((count, 2), np.int32)
+    _line_up(beside, reach, np.zeros(2 * len(reach), np.int32), order, window)
     # These sizes bound the worst case. Pages that stay untouched cost nothing.
     parent, second, edge_start = np.empty((3, 2 * count + 1), np.int32)
     edges = np.empty(count, np.int32)
     runs, spare = np.empty((2, count, 2), np.int32)
     pending = np.empty((count, 4), np.int32)
-    boxes = _dissect(window, thickness, parent, second, edge_start, edges, runs, spare, pending)
+    tree = Tree(parent, second, edge_start, edges)
+    boxes = _dissect(order, window, thickness, tree, runs, spare, pending)
     return Tree(parent[:boxes].copy(), second[:boxes].copy(), edge_start[: boxes + 1].copy(), edges)
 
 
 @routine
+def _line_up(beside: Ints, reach: Ints, cursor: Ints, order: Ints, window: Ints) -> None:
+    """Sort the edges by counting, and note the window at each."""
+    for e in range(len(beside)):
+        cursor[beside[e]] += 1
+    i = j = placed = 0
+    for _ in range(len(cursor)):
+        enters = j < reach[i]
+        event = j if enters else len(reach) + i
+        i, j = i + 1 - enters, j + enters
+        cursor[event], placed = placed, placed + cursor[event]
+        for e in range(cursor[event], placed):
+            window[e, _LEFT], window[e, _ENTERED] = i, j
+    for e in range(len(beside)):
+        order[cursor[beside[e]]] = e
+        cursor[beside[e]] += 1
+
+
+@routine
 def _dissect(
+    order: Ints,
     window: Ints,
     thickness: float,
-    parent: Ints,
-    second: Ints,
-    edge_start: Ints,
-    edges: Ints,
+    tree: Tree,
     runs: Ints,
     spare: Ints,
     pending: Ints,
 ) -> int:
     # `runs` is a stack of (start, stop) pairs, and the current box is `runs[bottom:top]`.
     # `pending` holds the boxes below it as (bottom, parent, edge count, is a whole cylinder).
+    parent, second, edge_start, edges = tree
     box = waiting = placed = bottom = top = entered = 0
     for e in range(len(window)):
         if e == 0 or window[e, _LEFT] >= entered:
@@ -79,7 +103,7 @@ def _dissect(
         else:
             for r in range(bottom, top):
                 for e in range(runs[r, 0], runs[r, 1]):
-                    edges[placed] = e
+                    edges[placed] = order[e]
                     placed += 1
             if waiting == 0:
                 edge_start[box + 1] = placed

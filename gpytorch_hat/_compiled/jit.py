@@ -1,6 +1,7 @@
-"""How the solver's routines are compiled."""
+"""How the routines are compiled and run."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar, cast
 
 import numba
@@ -11,6 +12,7 @@ Floats = NDArray[np.float64]
 Ints = NDArray[np.integer[Any]]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Result = TypeVar("_Result")
 
 # Routines write into arrays that the caller allocates. NumPy asks for huge pages where
 # Numba does not, and without Numba's runtime (`_nrt`) a call counts no references.
@@ -26,3 +28,17 @@ def subroutine(function: _Function) -> _Function:
     """Compile a function that only compiled code calls."""
     options = {"no_cpython_wrapper": True, "forceinline": True, **_OPTIONS}
     return cast(_Function, numba.njit(**options)(function))
+
+
+def in_threads(function: Callable[..., _Result], threads: int, *arguments: Any) -> list[_Result]:
+    """Map a function that spends its time in routines over sequences of arguments."""
+    if min(threads, len(arguments[0])) <= 1:
+        return list(map(function, *arguments))
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(function, *arguments))
+
+
+def aligned(length: int) -> Floats:
+    """Allocate an array that starts on a cache line."""
+    raw = np.empty(length + 8)
+    return raw[-(raw.ctypes.data // raw.itemsize) % 8 :][:length]

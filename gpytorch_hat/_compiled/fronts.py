@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .dissection import Tree
-from .jit import Ints, routine, subroutine
+from .dissection import Tree, dissect
+from .jit import Ints, in_threads, routine, subroutine
+from .schedule import Schedule
 
 
 class Fronts(NamedTuple):
@@ -28,18 +29,63 @@ class Fronts(NamedTuple):
     corners: Ints  # For each of `Tree.edges`, the places of its two ends in its leaf's front.
 
 
-def find_fronts(tree: Tree, ends: Ints, ground: int, node_count: int) -> Fronts:
-    """List the fronts of a graph whose edge ``e`` joins ``ends[e, 0]`` and ``ends[e, 1]``."""
-    start, size, kept, passive = np.empty((4, len(tree.parent)), np.int64)
-    corners = np.empty(2 * len(ends), np.int32)
-    capacity = 4 * len(ends)
-    while True:
-        nodes, slot, seen = np.empty((3, capacity), np.int32)
-        fronts = Fronts(start, size, kept, passive, nodes, slot, corners)
-        scratch = np.zeros((5, node_count), np.int32)
-        if _find_fronts(tree, ends, ground, fronts, seen, *scratch):
-            return fronts
-        capacity *= 4
+class Plan(NamedTuple):
+    """The elimination of one graph, whatever its weights and whichever device does the work."""
+
+    tree: Tree
+    fronts: Fronts
+    schedule: Schedule
+
+
+def plan(
+    head: Ints,
+    tail: Ints,
+    beside: Ints,
+    reach: Ints,
+    ground: int,
+    border: int,
+    thickness: float,
+    threads: int,
+) -> Plan:
+    """Dissect a graph whose edge ``e`` joins ``head[e]`` and ``tail[e]``, and list its fronts."""
+    tree = dissect(beside, reach, thickness)
+    schedule, degree = Schedule(tree, threads), np.zeros(ground + 1 + border, np.int32)
+    degree[ground:] = 1  # An edge that no box holds keeps these nodes to the end.
+    _count_edges(head, tail, degree)
+    room = 4
+    while not (fronts := _list_fronts(tree, schedule, head, tail, ground, degree, room)):
+        room *= 4
+    return Plan(tree, fronts, schedule)
+
+
+def _list_fronts(
+    tree: Tree, schedule: Schedule, head: Ints, tail: Ints, ground: int, degree: Ints, room: int
+) -> Fronts | None:
+    """Give each subtree ``room`` entries for each of its edges; return None if that is too few."""
+    boxes = np.empty((4, len(tree.parent)), np.int64)
+    nodes, slot, seen = np.empty((3, (room + room // 4) * len(head)), np.int32)
+    fronts = Fronts(*boxes, nodes, slot, np.empty(2 * len(head), np.int32))
+
+    def fill(first: int, stop: int, top: int, limit: int) -> int:
+        scratch = np.zeros((4, len(degree)), np.int32)
+        graph = head, tail, ground, degree
+        return _fill(first, stop, top, limit, tree, *graph, fronts, seen, *scratch)
+
+    spans = np.array(schedule.subtrees).T
+    limits = room * tree.edge_start[spans].astype(np.int64)
+    tops = in_threads(fill, schedule.threads, *spans, *limits)
+    top = max(tops)
+    for fork in np.flatnonzero(schedule.forks)[::-1]:
+        if min(*tops, top) >= 0:
+            top = fill(fork, fork + 1, top, len(nodes))
+    return fronts._replace(nodes=nodes[:top], slot=slot[:top]) if min(*tops, top) >= 0 else None
+
+
+@routine
+def _count_edges(head: Ints, tail: Ints, degree: Ints) -> None:
+    for e in range(len(head)):
+        degree[head[e]] += 1
+        degree[tail[e]] += 1
 
 
 @subroutine
@@ -54,31 +100,29 @@ def _meet(node: int, edges: int, members: Ints, tally: Ints, index: Ints, size: 
 
 
 @routine
-def _find_fronts(
+def _fill(
+    first: int,
+    stop: int,
+    top: int,
+    limit: int,
     tree: Tree,
-    ends: Ints,
+    head: Ints,
+    tail: Ints,
     ground: int,
+    degree: Ints,
     fronts: Fronts,
     seen: Ints,
-    degree: Ints,
     members: Ints,
     tally: Ints,
     index: Ints,
     place: Ints,
-) -> bool:
-    """Fill ``fronts`` from the leaves up; return whether its arrays were long enough."""
-    for e in range(len(ends)):
-        degree[ends[e, 0]] += 1
-        degree[ends[e, 1]] += 1
-    for node in range(ground, len(degree)):
-        degree[node] += 1
-
-    top = 0
-    for f in range(len(tree.parent) - 1, -1, -1):
+) -> int:
+    """List a range of fronts, leaves first, from ``top``; return the new top, or -1 at ``limit``."""
+    for f in range(stop - 1, first - 1, -1):
         size = 0
         for i in range(tree.edge_start[f], tree.edge_start[f + 1]):
             for side in range(2):
-                node = ends[tree.edges[i], side]
+                node = tail[tree.edges[i]] if side else head[tree.edges[i]]
                 size = _meet(node, 1, members, tally, index, size)
                 fronts.corners[2 * i + side] = index[node]
         if tree.second[f]:
@@ -86,8 +130,8 @@ def _find_fronts(
                 child = tree.second[f] if side else f + 1
                 for i in range(fronts.start[child], fronts.start[child] + fronts.kept[child]):
                     size = _meet(fronts.nodes[i], seen[i], members, tally, index, size)
-        if top + size > len(seen):
-            return False
+        if top + size > limit:
+            return -1
 
         kept, pivot = 0, size
         for node in range(ground + 1, len(degree)):
@@ -111,4 +155,4 @@ def _find_fronts(
                 child = tree.second[f] if side else f + 1
                 for i in range(fronts.start[child], fronts.start[child] + fronts.kept[child]):
                     fronts.slot[i] = place[index[fronts.nodes[i]]]
-    return True
+    return top

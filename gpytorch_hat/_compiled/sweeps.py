@@ -15,8 +15,8 @@ class Pivots(NamedTuple):
     """The Cholesky factor, front by front, in the form that ``dense`` describes."""
 
     factor: Floats
-    factor_start: Ints
     scale: Floats
+    factor_start: Ints
     scale_start: Ints
 
 
