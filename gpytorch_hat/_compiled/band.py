@@ -5,11 +5,13 @@
 rows, so the vectors of all columns line up. Arrays along the inputs are padded to match.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from .dense import padded
 from .jit import Floats, Ints, routine, subroutine
-from .simd import LANES, between, fma, load, splat, store, total
+from .simd import LANES, between, fma, load, pick, splat, store, total
 
 
 class Band(NamedTuple):
@@ -22,6 +24,14 @@ class Band(NamedTuple):
     base: Ints
     columns: Floats
     inverse: Floats
+
+
+class Ring(NamedTuple):
+    """The rows of ``Z = C^-1`` last found: ``Z[i, k]`` is ``values[start[i] + (k & wrap)]``."""
+
+    values: Floats
+    start: Ints
+    wrap: int
 
 
 @routine
@@ -52,21 +62,34 @@ def _first(j: int) -> int:
     return (j + 1) & -LANES
 
 
+@subroutine
+def _combine(weights: Floats, first: int, rows: Floats, base: Ints, i: int, start: int, stop: int) -> Any:
+    """Return ``sum_k weights[first + k] * rows[base[k] + i :][:LANES]`` over a range of ``k``."""
+    even, odd = splat(0.0), splat(0.0)
+    for k in range(start, stop - 1, 2):
+        even = fma(splat(pick(weights, first + k)), load(rows, pick(base, k) + i), even)
+        odd = fma(splat(pick(weights, first + k + 1)), load(rows, pick(base, k + 1) + i), odd)
+    if stop > start and (stop - start) & 1:
+        k = stop - 1
+        even = fma(splat(pick(weights, first + k)), load(rows, pick(base, k) + i), even)
+    return fma(splat(1.0), even, odd)
+
+
 @routine
 def factorize(band: Band, left: Ints, noise: Floats, multiples: Floats) -> None:
     """Fill the columns, each from the kernel's values and the columns before it."""
     x, length, scale, reach, base, columns, inverse = band
     for j in range(len(reach)):
-        pivot = scale + noise[j]
-        for k in range(left[j], j):
-            multiples[j - k] = -columns[base[k] + j] * inverse[k]
-            pivot += multiples[j - k] * columns[base[k] + j]
+        pivot, first = scale + noise[j], left[j]
+        for k in range(j - first):
+            entry = pick(columns, pick(base, first + k) + j)
+            multiples[k] = -entry * pick(inverse, first + k)
+            pivot += multiples[k] * entry
         inverse[j] = 1.0 / pivot
         for i in range(_first(j), reach[j], LANES):
             apart = fma(splat(1.0), load(x, i), splat(-x[j]))
-            values = fma(splat(-scale / length), apart, splat(scale))
-            for k in range(left[max(i, j)], j):
-                values = fma(splat(multiples[j - k]), load(columns, base[k] + i), values)
+            values = _combine(multiples, -first, columns, base, i, left[max(i, j)], j)
+            values = fma(splat(1.0), fma(splat(-scale / length), apart, splat(scale)), values)
             store(columns, base[j] + i, between(values, j + 1 - i, reach[j] - i))
 
 
@@ -89,30 +112,27 @@ def solve(band: Band, rows: Floats) -> None:
 
 
 @subroutine
-def _invert_row(band: Band, j: int, stop: int, ring: Floats) -> float:
-    """Add row and column ``j`` of ``Z = C^-1`` up to ``stop``, by Takahashi's recurrence.
-
-    ``Z[i, k]`` is ``ring[i % size, k % size]``, for a power of two. Returns ``Z[j, j]``.
-    """
+def _invert_row(band: Band, j: int, stop: int, ring: Ring) -> float:
+    """Add row and column ``j`` up to ``stop`` by Takahashi's recurrence; return ``Z[j, j]``."""
     _, _, _, reach, base, columns, inverse = band
-    wrap, diagonal = len(ring) - 1, splat(0.0)
-    for i in range(_first(j), stop, LANES):
-        values = splat(0.0)
-        for k in range(reach[j] - 1, j, -1):
-            values = fma(splat(columns[base[j] + k]), load(ring[k & wrap], i & wrap), values)
+    z, start, wrap = ring
+    start[j] = row = (j & wrap) * (wrap + 1 + LANES)  # The gap keeps a column out of one cache set.
+    diagonal = splat(0.0)
+    for i in range((stop - 1) & -LANES, _first(j) - 1, -LANES):  # The newest entries come last.
+        values = _combine(columns, base[j], z, start, i & wrap, j + 1, reach[j])
         values = between(fma(splat(-inverse[j]), values, splat(0.0)), j + 1 - i, stop - i)
-        store(ring[j & wrap], i & wrap, values)
+        store(z, row + (i & wrap), values)
         if i < reach[j]:
             diagonal = fma(load(columns, base[j] + i), values, diagonal)
     for k in range(j + 1, stop):
-        ring[k & wrap, j & wrap] = ring[j & wrap, k & wrap]
-    ring[j & wrap, j & wrap] = (1.0 - total(diagonal)) * inverse[j]
-    return ring[j & wrap, j & wrap]
+        z[np.uint64(pick(start, k) + (j & wrap))] = pick(z, row + (k & wrap))
+    z[row + (j & wrap)] = value = (1.0 - total(diagonal)) * inverse[j]
+    return value
 
 
 @routine
 def gradients(
-    band: Band, weight: float, u: Floats, v: Floats, ring: Floats, by_noise: Floats, by_x: Floats
+    band: Band, weight: float, u: Floats, v: Floats, ring: Ring, by_noise: Floats, by_x: Floats
 ) -> tuple[float, float]:
     """Differentiate ``weight * logdet + sum_c u[c] C v[c]``; return the parts by length and scale.
 
@@ -126,7 +146,7 @@ def gradients(
             by_noise[j] += u[c, j] * v[c, j]
         trace += by_noise[j]
         for i in range(_first(j), reach[j], LANES):
-            inverse = load(ring[j & (len(ring) - 1)], i & (len(ring) - 1))
+            inverse = load(ring.values, ring.start[j] + (i & ring.wrap))
             pairs = fma(splat(2 * weight), inverse, splat(0.0))
             for c in range(len(u)):
                 pairs = fma(splat(u[c, j]), load(v[c], i), pairs)
@@ -143,11 +163,11 @@ def gradients(
 
 @routine
 def variances(
-    band: Band, twice: Ints, queries: Floats, ring: Floats, k: Floats, out: Floats
+    band: Band, twice: Ints, queries: Floats, ring: Ring, k: Floats, out: Floats
 ) -> None:
     """Write ``scale - k Z k`` for sorted queries. ``twice`` is the reach of two lengthscales."""
     x, length, scale = band.x, band.length, band.scale
-    wrap = len(ring) - 1
+    z, rows, wrap = ring
     start = stop = len(twice)
     for q in range(len(queries) - 1, -1, -1):
         while start and queries[q] - x[start - 1] < length:
@@ -155,15 +175,12 @@ def variances(
             _invert_row(band, start, twice[start], ring)
         while stop > start and x[stop - 1] - queries[q] >= length:
             stop -= 1
-        for j in range(start, stop):
-            k[j & wrap] = 1.0 - abs(x[j] - queries[q]) / length
-        explained = splat(0.0)
-        for i in range(start & -LANES, stop, LANES):
-            above, within = splat(0.0), splat(0.0)
-            for j in range(start, i):
-                above = fma(splat(k[j & wrap]), load(ring[j & wrap], i & wrap), above)
-            for j in range(max(start, i), min(stop, i + LANES)):
-                within = fma(splat(k[j & wrap]), load(ring[j & wrap], i & wrap), within)
-            own = between(load(k, i & wrap), start - i, stop - i)
+        first, explained = start & -LANES, splat(0.0)
+        for j in range(stop - first):
+            k[j] = 1.0 - abs(pick(x, first + j) - queries[q]) / length
+        for i in range(first, stop, LANES):
+            above = _combine(k, -first, z, rows, i & wrap, start, i)
+            within = _combine(k, -first, z, rows, i & wrap, max(start, i), min(stop, i + LANES))
+            own = between(load(k, i - first), start - i, stop - i)
             explained = fma(own, fma(splat(2.0), above, within), explained)
         out[q] = scale * (1.0 - scale * total(explained))

@@ -53,6 +53,17 @@ def load(typing: Any, array: Any, at: Any) -> Any:
 
 
 @intrinsic
+def pick(typing: Any, array: Any, at: Any) -> Any:
+    """Return ``array[at]``, without the test for a negative index."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data = context.make_array(signature.args[0])(context, builder, args[0]).data
+        return builder.load(builder.gep(data, [args[1]]))
+
+    return array.dtype(array, types.intp), emit
+
+
+@intrinsic
 def store(typing: Any, array: Any, at: Any, value: Any) -> Any:
     """Set ``array[at : at + LANES] = value``."""
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._linalg import host
+from .._linalg.prefix import ascending
 
 _REPEAT = 1e-9  # Inputs closer than this share of the mean gap count as one.
 
@@ -38,7 +38,7 @@ class Line(NamedTuple):
 
 def line_gaps(column: Tensor, skip_outages: bool) -> Line:
     """Find the gaps of one vector of finite inputs, in any order."""
-    points = host.ascending(column).double()
+    points = ascending(column).double()
     steps = points.diff()
     distinct = steps > _REPEAT * steps.mean()
     widths, rounding = steps, _rounding(column)
@@ -88,7 +88,7 @@ def _fence(widths: Tensor, rounding: float, skip_outages: bool) -> float:
     """Return the longest gap that is no outage."""
     if not skip_outages or not len(widths):
         return math.inf
-    ranked, places = host.ascending(widths), [share * (len(widths) - 1) for share in (0.25, 0.75)]
+    ranked, places = ascending(widths), [share * (len(widths) - 1) for share in (0.25, 0.75)]
     lower, upper = (ranked[int(k)].lerp(ranked[math.ceil(k)], k % 1).item() for k in places)
     fence = upper + (math.log(len(widths)) + 3) * (upper - lower)
     return fence * 1.001 + min(rounding, upper / 2)

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from .prefix import align, prefix_sums, random_walk, rank, take
+from . import host
+from .prefix import align, prefix_sums, random_walk, put, rank, sorting, take
 
 _CACHED = 50_000  # Rows up to which their order does not affect the speed.
 
@@ -28,13 +29,11 @@ def hat_matmul(rows: Tensor, columns: Tensor, lengthscale: Tensor, rhs: Tensor) 
     Shapes are ``(*b, m, 1)``, ``(*b, n, 1)``, ``(*b, 1, 1)`` and ``(*b, n, c)``.
     """
     rows, x, lengthscale, rhs = align(rows, columns, lengthscale, rhs)
-    if rows.size(-2) > _CACHED and not _ascending(rows):  # Look-ups in order stay in the cache.
-        rows, order = rows.sort(-2)
-        product = hat_matmul(rows, x, lengthscale, rhs)
-        return torch.empty_like(product).scatter(-2, order.expand_as(product), product)
-    if not _ascending(x):
-        x, order = x.sort(-2)
-        rhs = take(rhs, order)
+    # Look-ups in order stay in the cache.
+    if rows.size(-2) > _CACHED and (order := sorting(rows.mT)) is not None:
+        return put(hat_matmul(take(rows, order.mT), x, lengthscale, rhs), order.mT)
+    if (order := sorting(x.mT)) is not None:
+        x, rhs = take(x, order.mT), take(rhs, order.mT)
 
     # First moments are taken about the start of a cell one lengthscale wide, since moments
     # about one origin would lose as many digits as the series has lengthscales.
@@ -46,23 +45,25 @@ def hat_matmul(rows: Tensor, columns: Tensor, lengthscale: Tensor, rhs: Tensor) 
     origin = take(fixed, cell_start)
     mass, moment = prefix_sums(rhs), prefix_sums(rhs * (x - origin))
 
-    def moments(start: Tensor, stop: Tensor) -> Tensor:
-        """``sum v_j (x_j - row)`` over a range, which spans two cells at most."""
+    def moments(rows: Tensor, start: Tensor, stop: Tensor) -> tuple[Tensor, Tensor]:
+        """``sum v_j`` and ``sum v_j (x_j - row)`` over a range, which spans two cells at most."""
         first, last = start.clamp_max(x.size(-2) - 1), (stop - 1).clamp_min(0)
-        split = take(mass, torch.maximum(start, take(cell_start, last)))
-        early, late = split - take(mass, start), take(mass, stop) - split
-        about_cells = take(moment, stop) - take(moment, start)
+        before, split = take(mass, start), take(mass, torch.maximum(start, take(cell_start, last)))
+        early, late = split - before, take(mass, stop) - split
         shift = early * (take(origin, first) - rows) + late * (take(origin, last) - rows)
-        return about_cells + shift
+        return before, take(moment, stop) - take(moment, start) + shift
 
-    centre = rows.detach()
-    first, last = (
-        rank(fixed, support_edge(centre, -length), False),
-        rank(fixed, support_edge(centre, length), True),
-    )
-    below = moments(first, rank(fixed, centre, False))
-    above = moments(rank(fixed, centre, True), last)
-    return take(mass, last) - take(mass, first) + (below - above) / lengthscale
+    def product(rows: Tensor) -> Tensor:
+        centre = rows.detach()
+        first = rank(fixed, support_edge(centre, -length), False)
+        last = rank(fixed, support_edge(centre, length), True)
+        middle = beyond = rank(fixed, centre, False)
+        if rows.requires_grad or x.requires_grad:  # An input equal to its row has no slope.
+            beyond = rank(fixed, centre, True)
+        (before, below), (_, above) = moments(rows, first, middle), moments(rows, beyond, last)
+        return take(mass, last) - before + (below - above) / lengthscale
+
+    return torch.cat([product(part) for part in rows.split(host.chunk(rows.mT), -2)], -2)
 
 
 def hat_draws(x: Tensor, lengthscale: Tensor, count: int) -> Tensor:
@@ -70,10 +71,6 @@ def hat_draws(x: Tensor, lengthscale: Tensor, count: int) -> Tensor:
     start = (x - x.amin(-2, keepdim=True)) / lengthscale
     before, after = random_walk(torch.cat([start, start + 1], -2), count, 1.0).chunk(2, -2)
     return after - before
-
-
-def _ascending(x: Tensor) -> bool:
-    return bool((x[..., 1:, :] >= x[..., :-1, :]).all())
 
 
 def support_edge(centre: Tensor, offset: Tensor) -> Tensor:

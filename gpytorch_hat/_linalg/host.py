@@ -1,7 +1,5 @@
 """Where the CPU gets code of its own. Everything else runs on the device of its tensors."""
 
-import numpy as np
-import torch
 from torch import Tensor
 
 
@@ -10,15 +8,8 @@ def holds(tensor: Tensor) -> bool:
     return tensor.is_cpu
 
 
-def ascending(values: Tensor) -> Tensor:
-    """Sort along the last dimension. NumPy does that ten times as fast as torch."""
-    values = values.detach()
-    return torch.from_numpy(np.sort(values.numpy())) if holds(values) else values.sort().values
+def chunk(rows: Tensor) -> int:
+    """Return how many entries of all rows to take at a time; the CPU's should stay in its cache."""
+    return max(1, (2**17 if holds(rows) else 2**26) // rows.shape[:-1].numel())
 
 
-def sorting(values: Tensor) -> Tensor | None:
-    """Return the order that sorts the last dimension, or None if it is sorted already."""
-    values = values.detach()
-    if (values[..., 1:] >= values[..., :-1]).all():
-        return None
-    return torch.from_numpy(np.argsort(values.numpy())) if holds(values) else values.argsort()

@@ -13,7 +13,7 @@ from .._compiled.simd import LANES
 from .._linalg import host
 from .structure import Features, Structure
 
-_TYPICAL_WIDTH, _WIDEST = 64, 500  # Inputs in a lengthscale: their root mean square and maximum.
+_TYPICAL_WIDTH, _WIDEST = 36, 500  # Inputs in a lengthscale: their root mean square and maximum.
 _LEAST_PIVOT = 1e-5  # As a share of the outputscale. The graph's pivots lose no digits; these do.
 
 
@@ -51,7 +51,7 @@ class BandSolver:
         by_noise, by_x = np.empty((members, n)), np.zeros((members, (n + LANES) * needed[3]))
 
         def differentiate(member: band.Band, weight: float, *arrays: Floats) -> tuple[float, float]:
-            return band.gradients(member, weight, *arrays[:2], _ring(self._widest), *arrays[2:])
+            return band.gradients(member, weight, *arrays[:2], _ring(n, self._widest), *arrays[2:])
 
         rows = _pad(left.numpy()), _pad(right.numpy())
         fields = _each(differentiate, self._bands, logdet_weight.tolist(), *rows, by_noise, by_x)
@@ -61,8 +61,8 @@ class BandSolver:
     def variances(self, queries: Tensor, features: Features, term: int | None) -> Tensor:
         def sweep(member: band.Band, points: Floats, out: Floats) -> None:
             _, twice = _windows(member.x[: len(member.reach)], 2.000001 * member.length)
-            ring = _ring(3 * self._widest)
-            band.variances(member, twice, points, ring, np.zeros(len(ring)), out)
+            ring = _ring(len(twice), 3 * self._widest)
+            band.variances(member, twice, points, ring, np.zeros(ring.wrap), out)
 
         out = np.empty(queries.shape)
         _each(sweep, self._bands, queries.contiguous().numpy(), out)
@@ -101,6 +101,6 @@ def _pad(rows: Floats) -> Floats:
     return out
 
 
-def _ring(width: int) -> Floats:
+def _ring(n: int, width: int) -> band.Ring:
     size = 1 << (width + 2 * LANES).bit_length()
-    return _pad(np.zeros((size, size)))  # Padded rows also keep a column out of one cache set.
+    return band.Ring(_pad(np.zeros(size * (size + LANES))), np.empty(n, np.int32), size - 1)

@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from .._linalg import host
 from .edges import Edges, assemble, border_edges, indices, motions
 from .laplacian import factorize
 from .structure import Features, Structure
@@ -27,9 +28,9 @@ class GraphSolver:
             terms, features = structure.rebuild(structure.features.columns, self._leaves[1:])
             k, laid_out = indices(noise), motions(terms)
             parts = [Edges(k, k + 1, self._leaves[0], k), *(term.covariance() for term in laid_out)]
-            parts.append(border_edges(features, (k, k + 1), self._n))
+            parts += [border_edges(features, (k, k + 1), self._n)] if features.rank else []
             self._graph = assemble(parts, laid_out, self._n, self._n, features.rank)
-        self._ordinary = self._graph.weight.size(1) - parts[-1].weight[0].numel()
+        self._ordinary = self._graph.weight.size(1) - 2 * features.columns[0].numel()
         self._laplacian = factorize(self._graph)
         self._weights = WeightPosterior(structure.features.covariance, self._laplacian.gram)
         self.logdet = self._laplacian.logdet + self._weights.logdet
@@ -62,11 +63,14 @@ class GraphSolver:
             by_weight = self._laplacian.resistances(self._weights.covariance).mul_(weight)
         else:
             by_weight = torch.zeros_like(graph.weight)
-        head, tail = (ends[:, : self._ordinary].long() for ends in (graph.head, graph.tail))
-        for u, v in zip(left.unbind(1), right.unbind(1), strict=True):
-            sums = (torch.nn.functional.pad(w, (1, 0)).cumsum(1) for w in (u, v))
-            across = (each.gather(1, tail).sub_(each.gather(1, head)) for each in sums)
-            by_weight[:, : self._ordinary].addcmul_(*across)
+        # An edge is shared by the observations between its ends, so each vector enters by its sums.
+        sums = [torch.nn.functional.pad(rows, (1, 0)).cumsum(2) for rows in (left, right)]
+        step = host.chunk(left)
+        table = (t[:, None, : self._ordinary].split(step, 2) for t in (graph.head, graph.tail, by_weight))
+        for *ends, out in zip(*table, strict=True):
+            head, tail = (end.long().expand(-1, left.size(1), -1) for end in ends)
+            u, v = (each.gather(2, tail).sub_(each.gather(2, head)) for each in sums)
+            out += u.mul_(v).sum(1, keepdim=True)
 
         outputs, slopes = [graph.weight], [by_weight]
         if features.rank:

@@ -6,7 +6,7 @@ import torch
 from linear_operator.utils.errors import NotPSDError
 from torch import Tensor
 
-from .._linalg import host
+from .._linalg.prefix import sorting
 from .structure import Features, Structure
 from .system import SINGULAR
 
@@ -20,7 +20,7 @@ class SparseFactor:
         from .graph import GraphSolver
 
         self._batch = noise.shape[:-1]
-        self._order = order = host.sorting(self._flat(structure.x))
+        self._order = order = sorting(self._flat(structure.x))
         # For each of the structure's sources, whether it has an entry for each observation.
         self._by_row = [True, True, False, *[True, False, False] * len(structure.terms)]
         noise, *others = (
@@ -55,7 +55,7 @@ class SparseFactor:
 
     def variances(self, queries: Tensor, features: Features, term: int | None) -> Tensor:
         """Return posterior variances: of the sum, given the queries' features, or of one term."""
-        order = host.sorting(self._flat(queries))
+        order = sorting(self._flat(queries))
         queries, columns, values = (
             _arrange(self._flat(t), order) for t in (queries, *features[:2])
         )
