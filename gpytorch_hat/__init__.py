@@ -13,6 +13,7 @@ from ._kernels.bounds import lengthscale_bound, margin_bound
 from ._kernels.hat import HatKernel
 from ._kernels.parametric import FeatureKernel, WienerKernel
 from ._kernels.periodic import PeriodicHatKernel
+from ._kernels.rounded import RoundedHatKernel
 from ._kernels.sum import SumKernel
 from ._kernels.wendland import WendlandKernel
 from ._model import HatGP
@@ -30,6 +31,7 @@ __all__ = [
     "HatKernel",
     "LikelihoodTerms",
     "PeriodicHatKernel",
+    "RoundedHatKernel",
     "SumKernel",
     "WendlandKernel",
     "WienerKernel",

@@ -1,4 +1,4 @@
-"""What fitting and diagnostics need from any ``ExactGP``."""
+"""What models, fitting and diagnostics need from any ``ExactGP``."""
 
 import contextlib
 import math
@@ -10,6 +10,7 @@ from gpytorch.distributions import MultivariateNormal
 from gpytorch.likelihoods.noise_models import FixedGaussianNoise
 from gpytorch.models import ExactGP
 from linear_operator.utils.errors import NanError, NotPSDError
+from torch import Tensor
 
 from ._errors import require_finite
 
@@ -17,6 +18,19 @@ from ._errors import require_finite
 BAD_HYPERPARAMETERS = (NanError, NotPSDError)
 
 _CHOLESKY_LIMIT = 10_000  # Up to here, other kernels are solved exactly too.
+
+
+class ExactNormal(MultivariateNormal):
+    """A normal distribution that no global setting makes dense, and whose variance has no floor."""
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        with settings.fast_computations(log_prob=True):
+            return super().log_prob(value)
+
+    @property
+    def variance(self) -> Tensor:
+        # GPyTorch rounds up to 1e-10, which is not small in every unit.
+        return self.lazy_covariance_matrix.diagonal().clamp_min(0).expand(self.loc.shape)
 
 
 @contextlib.contextmanager
@@ -95,7 +109,7 @@ def prior(model: ExactGP) -> MultivariateNormal:
     return model(*model.train_inputs)
 
 
-def hyperparameters(model: ExactGP) -> dict[str, torch.Tensor]:
+def hyperparameters(model: ExactGP) -> dict[str, Tensor]:
     """Return a copy of each parameter's constrained value, under its name less ``raw_``."""
     return {
         name.replace("raw_", ""): (raw if constraint is None else constraint.transform(raw))
@@ -105,7 +119,7 @@ def hyperparameters(model: ExactGP) -> dict[str, torch.Tensor]:
     }
 
 
-def likelihood_terms(model: ExactGP) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def likelihood_terms(model: ExactGP) -> tuple[Tensor, Tensor, Tensor]:
     """Return the complexity, data-fit and constant terms of the log likelihood, in float64."""
     marginal = model.likelihood(prior(model), *model.train_inputs)
     residual = model.train_targets - marginal.mean

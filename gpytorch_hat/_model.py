@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from gpytorch import settings
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import ScaleKernel
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood, Likelihood
@@ -11,6 +10,7 @@ from gpytorch.means import ConstantMean
 from gpytorch.models import ExactGP
 from torch import Tensor
 
+from ._exact_gp import ExactNormal
 from ._fitting.variances import spread
 from ._kernels.constraints import AffineInterval, LogInterval
 from ._kernels.hat import HatKernel
@@ -89,20 +89,7 @@ class HatGP(ExactGP):
 
     def forward(self, x: Tensor) -> MultivariateNormal:
         x = x.unsqueeze(-1) if x.dim() == 1 else x
-        return _ExactNormal(self.mean_module(x), self.covar_module(x))
-
-
-class _ExactNormal(MultivariateNormal):
-    """A normal distribution that no global setting makes dense, and whose variance has no floor."""
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        with settings.fast_computations(log_prob=True):
-            return super().log_prob(value)
-
-    @property
-    def variance(self) -> Tensor:
-        # GPyTorch rounds up to 1e-10, which is not small in every unit.
-        return self.lazy_covariance_matrix.diagonal().clamp_min(0).expand(self.loc.shape)
+        return ExactNormal(self.mean_module(x), self.covar_module(x))
 
 
 def _variance_interval(variance: Tensor, least: float, start: float) -> LogInterval:

@@ -63,7 +63,9 @@ def _first(j: int) -> int:
 
 
 @subroutine
-def _combine(weights: Floats, first: int, rows: Floats, base: Ints, i: int, start: int, stop: int) -> Any:
+def _combine(
+    weights: Floats, first: int, rows: Floats, base: Ints, i: int, start: int, stop: int
+) -> Any:
     """Return ``sum_k weights[first + k] * rows[base[k] + i :][:LANES]`` over a range of ``k``."""
     even, odd = splat(0.0), splat(0.0)
     for k in range(start, stop - 1, 2):
@@ -162,9 +164,7 @@ def gradients(
 
 
 @routine
-def variances(
-    band: Band, twice: Ints, queries: Floats, ring: Ring, k: Floats, out: Floats
-) -> None:
+def variances(band: Band, twice: Ints, queries: Floats, ring: Ring, k: Floats, out: Floats) -> None:
     """Write ``scale - k Z k`` for sorted queries. ``twice`` is the reach of two lengthscales."""
     x, length, scale = band.x, band.length, band.scale
     z, rows, wrap = ring

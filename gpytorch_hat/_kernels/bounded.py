@@ -176,11 +176,10 @@ class BoundedKernel(ExactKernel):
         return self._map_batch(lambda tensor: tensor.expand(*batch, -1, -1))
 
     def _map_batch(self, function: Callable[[Tensor], Tensor]) -> Self:
-        """Copy the kernel with ``function`` applied to the lengthscale and its bounds."""
+        """Copy the kernel with ``function`` applied to its parameters and their bounds."""
         kernel = copy.deepcopy(self)
-        shape = self.raw_lengthscale.shape
-        for tensor in (kernel.raw_lengthscale, *kernel.raw_lengthscale_constraint.buffers()):
-            if tensor.shape == shape:
+        for tensor in (*kernel.parameters(), *kernel.raw_lengthscale_constraint.buffers()):
+            if tensor.dim() > 1 and tensor.shape[:-2] == self.batch_shape:
                 tensor.data = function(tensor.data).clone()
         kernel.batch_shape = kernel.raw_lengthscale.shape[:-2]
         return kernel

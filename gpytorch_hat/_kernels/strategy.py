@@ -7,15 +7,16 @@ from gpytorch import settings
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.lazy import LazyEvaluatedKernelTensor
 from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrategy
-from linear_operator.operators import LinearOperator, ZeroLinearOperator
+from linear_operator.operators import DenseLinearOperator, LinearOperator, ZeroLinearOperator
 from linear_operator.utils.errors import NanError
 from torch import Tensor
 
 from .._errors import require_finite
-from .._operators.exact import NoisyLinearOperator
+from .._operators.exact import NoisyLinearOperator, broadcast
 from .._operators.memo import Memo
 from .._operators.posterior import PosteriorLinearOperator
 from .._operators.terms import PeriodicLinearOperator
+from .._solvers.dense import DENSE_LIMIT
 from .._solvers.system import Factor
 
 # A missing observation is one with this much more noise than signal: to float64, infinite.
@@ -31,17 +32,26 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
         self._weights: Memo[Tensor] = Memo()
 
     def exact_prediction(
-        self, test_mean: Tensor, test_test_covar: Any, test_train_covar: LinearOperator
+        self, test_mean: Tensor, test_test_covar: Any, test_train_covar: Any
     ) -> tuple[Tensor, LinearOperator]:
         # `test_train_covar` holds a copy of the training inputs for each batch of test points.
         train, residual = self.training_data()
-        posterior = PosteriorLinearOperator(test_test_covar.square(), train)
-        cross = test_test_covar.compact().cross(train.prior.compact())
-        shift = cross._matmul(self.weights(train, residual)).squeeze(-1)
-        mean = test_mean + shift.to(posterior.dtype)
-        if settings.skip_posterior_variances.on():
-            return mean, ZeroLinearOperator(*posterior.shape, dtype=mean.dtype, device=mean.device)
-        return mean, posterior
+        prior, weights = test_test_covar.square(), self.weights(train, residual)
+        batch, dtype = broadcast(prior.batch_shape, train.batch_shape), prior.dtype
+        cross = prior.compact().cross(train.prior.compact())
+        skipped = settings.skip_posterior_variances.on()
+        if prior.size(-1) == 1 and train.size(-1) <= DENSE_LIMIT and not skipped:
+            # An acquisition function asks this thousands of times, and laziness would double the cost.
+            row = cross.to_dense()
+            explained = (row.mT * train.system().solve(row.mT)).sum(-2, keepdim=True)
+            variance = (prior.compact().to_dense() - explained).to(dtype).expand(*batch, 1, 1)
+            return test_mean + (row @ weights).squeeze(-1).to(dtype), DenseLinearOperator(variance)
+        mean = test_mean + cross._matmul(weights).squeeze(-1).to(dtype)
+        if skipped:
+            return mean, ZeroLinearOperator(
+                *batch, *prior.shape[-2:], dtype=dtype, device=mean.device
+            )
+        return mean, PosteriorLinearOperator(prior, train)
 
     @property
     def sweeps_variances(self) -> bool:

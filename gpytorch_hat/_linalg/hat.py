@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from . import host
-from .prefix import align, prefix_sums, random_walk, put, rank, sorting, take
+from .prefix import align, prefix_sums, put, random_walk, rank, sorting, take
 
 _CACHED = 50_000  # Rows up to which their order does not affect the speed.
 

@@ -11,5 +11,3 @@ def holds(tensor: Tensor) -> bool:
 def chunk(rows: Tensor) -> int:
     """Return how many entries of all rows to take at a time; the CPU's should stay in its cache."""
     return max(1, (2**17 if holds(rows) else 2**26) // rows.shape[:-1].numel())
-
-

@@ -1,5 +1,6 @@
 """The matrices of kernels that have no structure, so that they too are solved exactly."""
 
+import functools
 from typing import Any, Self
 
 import torch
@@ -28,6 +29,19 @@ class WendlandLinearOperator(PointwiseOperator):
         for coefficient in coefficients:
             polynomial = polynomial * r + coefficient / coefficients[-1]
         return torch.relu(1 - r) ** (s + q) * polynomial
+
+
+class RoundedHatLinearOperator(PointwiseOperator):
+    """The product of rounded hats; ``parameter`` holds the lengthscales, then the rounding."""
+
+    def _values(self, a: Tensor, b: Tensor, parameter: Tensor) -> Tensor:
+        lengthscale, rounding = parameter[..., :-1], parameter[..., -1:]
+        apart = (a - b).abs() / lengthscale
+        left = 1 - apart
+        foot, peak = (rounding - left.abs()).relu_(), (rounding - apart).relu_()
+        corners = torch.add(foot**3, peak**3, alpha=-2)
+        factors = torch.addcdiv(left.relu(), corners, 6 * rounding**2) / (1 - rounding / 3)
+        return functools.reduce(torch.mul, factors.unbind(-1))
 
 
 class AnyKernelOperator(PointwiseOperator):

@@ -74,7 +74,10 @@ class Hat:
         torch.eq(self._other[..., 1:], self._other[..., :-1], out=self._follows[..., :-1])
         self._follows[:, 0, -1] = False
         self._next = torch.where(self._follows, (k + 1).clamp_max(n - 1), self._other)
-        self._scale, self._variance = scale, _Increments.apply(x, length, scale, self._next, self._follows)
+        self._scale, self._variance = (
+            scale,
+            _Increments.apply(x, length, scale, self._next, self._follows),
+        )
         self._events = torch.stack([k, k + n])
         self._beside = (
             self._events if leads else torch.stack([k.expand_as(left), self.reach - 1], 1)
@@ -102,7 +105,9 @@ class _Increments(torch.autograd.Function):
     """The variance of each increment of a hat. Autograd's own rule takes five times the memory."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, length: Tensor, scale: Tensor, to: Tensor, follows: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, length: Tensor, scale: Tensor, to: Tensor, follows: Tensor
+    ) -> Tensor:
         # Lengths come from differences of inputs, since x + l would round.
         apart = x.gather(1, to.flatten(1).long()).view_as(to).sub_(x[:, None]).div_(length[:, None])
         crossing = (~follows).to(torch.int8)
@@ -114,10 +119,16 @@ class _Increments(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
         length, scale, to, apart, variance = ctx.saved_tensors
-        by_apart, by_variance = ((slope.flatten(1)[:, None] @ t.flatten(1)[..., None])[:, 0] for t in (apart, variance))
+        by_apart, by_variance = (
+            (slope.flatten(1)[:, None] @ t.flatten(1)[..., None])[:, 0] for t in (apart, variance)
+        )
         by_x = None
         if ctx.needs_input_grad[0]:
-            by_x = (-slope.sum(1)).scatter_add_(1, to.flatten(1).long(), slope.flatten(1)) * scale / length
+            by_x = (
+                (-slope.sum(1)).scatter_add_(1, to.flatten(1).long(), slope.flatten(1))
+                * scale
+                / length
+            )
         return by_x, -by_apart * scale / length, by_variance / scale, None, None
 
 

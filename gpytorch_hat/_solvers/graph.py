@@ -66,7 +66,9 @@ class GraphSolver:
         # An edge is shared by the observations between its ends, so each vector enters by its sums.
         sums = [torch.nn.functional.pad(rows, (1, 0)).cumsum(2) for rows in (left, right)]
         step = host.chunk(left)
-        table = (t[:, None, : self._ordinary].split(step, 2) for t in (graph.head, graph.tail, by_weight))
+        table = (
+            t[:, None, : self._ordinary].split(step, 2) for t in (graph.head, graph.tail, by_weight)
+        )
         for *ends, out in zip(*table, strict=True):
             head, tail = (end.long().expand(-1, left.size(1), -1) for end in ends)
             u, v = (each.gather(2, tail).sub_(each.gather(2, head)) for each in sums)
