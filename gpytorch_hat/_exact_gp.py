@@ -132,3 +132,9 @@ def likelihood_terms(model: ExactGP) -> tuple[Tensor, Tensor, Tensor]:
     inv_quad, logdet = covariance.inv_quad_logdet(residual.unsqueeze(-1), logdet=True)
     constant = torch.full_like(logdet, -residual.size(-1) / 2, dtype=torch.float64)
     return logdet.double() / -2, inv_quad.double() / -2, constant * math.log(2 * math.pi)
+
+
+def spread(targets: Tensor) -> Tensor:
+    """Return each row's standard deviation as a column; for a constant row, its size or one."""
+    deviation, size = targets.std(-1, correction=0, keepdim=True), targets[..., :1].abs()
+    return torch.where(deviation > 1e-14 * size, deviation, torch.where(size > 0, size, 1.0))

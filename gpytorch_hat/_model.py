@@ -10,8 +10,7 @@ from gpytorch.means import ConstantMean
 from gpytorch.models import ExactGP
 from torch import Tensor
 
-from ._exact_gp import ExactNormal
-from ._fitting.variances import spread
+from ._exact_gp import ExactNormal, spread
 from ._kernels.constraints import AffineInterval, LogInterval
 from ._kernels.hat import HatKernel
 from ._kernels.sum import SumKernel
@@ -61,7 +60,7 @@ class HatGP(ExactGP):
         lengths = as_periods(periods, x)
         if lengths and inputs.size(-1) > 1:
             raise ValueError(f"periods need one input column, but x has {inputs.size(-1)}.")
-        deviation = torch.tensor(spread(targets.numpy(force=True)).item(), dtype=torch.float64)
+        deviation = spread(targets)[0]
         variance = deviation.square()
         super().__init__(inputs, targets, _likelihood(known, variance))
         self.mean_module = ConstantMean(

@@ -93,10 +93,11 @@ def clean_series(
 
 def _without_copies(table: Tensor) -> Tensor:
     """Keep the first of the rows at each input, if they are all identical."""
-    rows = table.numpy(force=True)
-    order = np.lexsort(rows[:, :-2].T)
-    equal = rows[order[1:]] == rows[order[:-1]]
+    order = torch.arange(len(table), device=table.device)
+    for column in table[:, :-2].T:
+        order = order[column[order].argsort(stable=True)]
+    equal = table[order[1:]] == table[order[:-1]]
     repeats = equal[:, :-2].all(-1)
-    if not equal[repeats].all():
+    if not repeats.any() or not equal[repeats].all():
         return table
-    return table[np.sort(order[np.append(True, ~repeats)])]
+    return table[torch.cat([order[:1], order[1:][~repeats]]).sort().values]

@@ -1,6 +1,8 @@
 """A surrogate for Bayesian optimisation. This module needs BoTorch (the ``botorch`` extra)."""
 
 import math
+from functools import partial
+from operator import attrgetter
 from typing import Any
 from warnings import WarningMessage
 
@@ -30,7 +32,7 @@ from ._solvers.dense import DENSE_LIMIT
 
 __all__ = ["HatSingleTaskGP"]
 
-_FIT_TOLERANCE = 1e-5  # The relative gain in an iteration at which fitting stops.
+_FIT_TOLERANCE = 1e-4  # The relative gain in an iteration at which fitting stops.
 _LEAST_SPAN = 0.01  # Inputs that span less of the unit cube are in a unit of their own.
 
 
@@ -126,8 +128,9 @@ class HatSingleTaskGP(SingleTaskGP):
         if self._scans and is_stock and set(options) <= {"callback"}:
             fit(self, callback=options.get("callback"), progress=False)
             return mll.eval()
-        if is_stock:
-            options["options"] = {"ftol": _FIT_TOLERANCE, **(options.get("options") or {})}
+        if is_stock and not options.get("options"):  # BoTorch's batched L-BFGS-B also has `factr`.
+            batched = {"factr": None} if self._aug_batch_shape.numel() > 1 else {}
+            options["options"] = {"ftol": _FIT_TOLERANCE, **batched}
         kwargs.setdefault("warning_handler", _accept_kinks)
         return _fit_fallback(mll, optimizer_kwargs=options, **kwargs)
 
@@ -172,7 +175,14 @@ def _interval(lower: float, start: float, upper: float) -> LogInterval:
 
 def _add_prior(module: Module, raw: str, deviation: float) -> None:
     """Centre a parameter on its start. Its raw value is its logarithm, near enough."""
-    module.register_prior(f"{raw}_prior", NormalPrior(0.0, deviation), raw)
+    # GPyTorch's own closures for a name cannot be pickled.
+    module.register_prior(
+        f"{raw}_prior", NormalPrior(0.0, deviation), attrgetter(raw), partial(_set, raw)
+    )
+
+
+def _set(raw: str, module: Module, value: Tensor) -> None:
+    module.initialize(**{raw: value})
 
 
 def _accept_kinks(warning: WarningMessage) -> bool:

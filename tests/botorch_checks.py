@@ -1,81 +1,275 @@
 """The kernel in stock BoTorch. `test_imports.py` runs these in a process of their own."""
 
+import copy
+import pickle
+import warnings
+
 import pytest
 import torch
-from botorch.acquisition import LogExpectedImprovement, qLogNoisyExpectedImprovement
+from botorch import acquisition
+from botorch.exceptions import OptimizationWarning
 from botorch.fit import fit_gpytorch_mll
+from botorch.generation import MaxPosteriorSampling
 from botorch.models import SingleTaskGP
 from botorch.models.transforms import Normalize
 from botorch.optim import optimize_acqf
+from botorch.optim.fit import fit_gpytorch_mll_scipy, fit_gpytorch_mll_torch
 from botorch.sampling import SobolQMCNormalSampler
 from gpytorch import ExactMarginalLogLikelihood
-from gpytorch.kernels import Kernel
-from helpers import assert_close, dense_hat
+from gpytorch.kernels import Kernel, MaternKernel
+from gpytorch.priors import GammaPrior
+from helpers import assert_close, formula
+from test_saving import PLANE, SAVED, Y
 
 from gpytorch_hat import DeformationMonitor, HatKernel, deformation, fit, lengthscale_bound
+from gpytorch_hat.botorch import HatSingleTaskGP
 
 pytestmark = pytest.mark.filterwarnings("ignore::gpytorch_hat.DeformationWarning")
 
 
 class Dense(Kernel):
-    def __init__(self, lengthscale):
+    def __init__(self, kernel):
         super().__init__()
-        self.length = lengthscale.detach()
+        self.function = formula(copy.deepcopy(kernel).requires_grad_(False))
 
     def forward(self, a, b, diag=False, **params):
-        matrix = dense_hat(a, b, self.length)
+        matrix = self.function(a, b)
         return matrix.diagonal(dim1=-2, dim2=-1) if diag else matrix
 
 
 def data(n, d, outputs=1):
     x = 100 + 50 * torch.rand(n, d, dtype=torch.float64)
-    y = (x - 120).abs().sum(-1, keepdim=True) * torch.arange(1, outputs + 1)
+    y = -(x - 120).abs().sum(-1, keepdim=True) * torch.arange(1, outputs + 1)
     return x, y + 0.3 * torch.randn_like(y)
 
 
-def build(x, y, kernel, noise=None):
+def box(d):
+    return torch.tensor([[100.0] * d, [150.0] * d], dtype=torch.float64)
+
+
+def stock(x, y, noise=None, **options):
+    batch = SingleTaskGP.get_batch_dimensions(x, y)[1]
+    kernel = HatKernel(ard_num_dims=x.size(-1), batch_shape=batch, **options)
     return SingleTaskGP(x, y, noise, covar_module=kernel, input_transform=Normalize(x.size(-1)))
 
 
-@pytest.mark.parametrize(("n", "d", "outputs"), [(25, 1, 1), (25, 3, 1), (25, 2, 2), (400, 1, 1)])
-@pytest.mark.parametrize("known_noise", [False, True])
-def test_fit_and_posterior(n, d, outputs, known_noise):
-    x, y = data(n, d, outputs)
-    noise = torch.full_like(y, 0.09) if known_noise else None
-    kernel = HatKernel(ard_num_dims=d, batch_shape=torch.Size([outputs] * (outputs > 1)))
-    model = build(x, y, kernel, noise)
+def ours(x, y, noise=None):
+    return HatSingleTaskGP(x, y, noise, input_transform=Normalize(x.size(-1)))
+
+
+def fitted(model, **options):
+    return fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model), **options).model
+
+
+def with_twin(build, x, y, noise=None):
+    model = fitted(build(x, y, noise))
+    twin = SingleTaskGP(
+        x,
+        y,
+        noise,
+        likelihood=model.likelihood,
+        covar_module=Dense(model.covar_module),
+        mean_module=model.mean_module,
+        input_transform=Normalize(x.size(-1)),
+    )
+    return model, twin.eval()
+
+
+def sampler(count=4):
+    return SobolQMCNormalSampler(torch.Size([count]), seed=0)
+
+
+@pytest.mark.parametrize("build", [stock, ours])
+class TestAgainstADenseTwin:
+    @pytest.mark.parametrize(
+        ("n", "d", "m"), [(25, 1, 1), (25, 3, 1), (25, 2, 2), (400, 1, 1), (400, 1, 2)]
+    )
+    @pytest.mark.parametrize("known_noise", [False, True])
+    def test_posterior_and_fantasies(self, build, n, d, m, known_noise):
+        x, y = data(n, d, m)
+        noise = torch.full_like(y, 0.09) if known_noise else None
+        queries = (100 + 50 * torch.rand(6, 3, d, dtype=torch.float64)).requires_grad_()
+        results = []
+        for model in with_twin(build, x, y, noise):
+            found = []
+            for points in (queries, queries[:, :1]):
+                posterior = model.posterior(points, observation_noise=True)
+                found += [posterior.mean, posterior.variance, sampler()(model.posterior(points))]
+            found += torch.autograd.grad(sum(each.sum() for each in found), queries)
+            options = {"noise": noise[:3] / 100} if known_noise else {}
+            for other in (
+                model.fantasize(queries, sampler(2)),
+                model.condition_on_observations(queries[0], y[:3], **options),
+            ):
+                for points in (queries[1] + 1, queries[1, :1] + 1):
+                    posterior = other.posterior(points)
+                    found += [posterior.mean, posterior.variance]
+            results.append(found)
+        assert_close(*results, tolerance=1e-6)
+
+    @pytest.mark.parametrize(("n", "d"), [(20, 2), (320, 1)])
+    @pytest.mark.parametrize(
+        ("q", "make"),
+        [
+            (1, lambda model, x, y: acquisition.LogExpectedImprovement(model, y.median())),
+            (1, lambda model, x, y: acquisition.UpperConfidenceBound(model, 2.0)),
+            (
+                3,
+                lambda model, x, y: acquisition.qLogExpectedImprovement(
+                    model, y.median(), sampler()
+                ),
+            ),
+            (
+                2,
+                lambda model, x, y: acquisition.qLogNoisyExpectedImprovement(
+                    model, x[:9], sampler()
+                ),
+            ),
+            (2 + 4, lambda model, x, y: acquisition.qKnowledgeGradient(model, 4, sampler())),
+        ],
+    )
+    def test_acquisitions(self, build, n, d, q, make):
+        x, y = data(n, d)
+        queries = (115 + 10 * torch.rand(5, q, d, dtype=torch.float64)).requires_grad_()
+        results = []
+        for model in with_twin(build, x, y):
+            torch.manual_seed(0)
+            value = make(model, x, y)(queries)
+            results.append([value, *torch.autograd.grad(value.sum(), queries)])
+        assert_close(*results, tolerance=1e-5)
+
+    @pytest.mark.parametrize(("n", "d"), [(8, 2), (320, 1)])
+    def test_thompson_sampling(self, build, n, d):
+        x, y = data(n, d)
+        candidates = 119.6 + 0.8 * torch.rand(6, d, dtype=torch.float64)
+        shares = []
+        for model in with_twin(build, x, y):
+            picks = MaxPosteriorSampling(model)(candidates, num_samples=4000)
+            shares.append((picks[:, None] == candidates).all(-1).double().mean(0))
+        assert_close(*shares, tolerance=0.04)
+
+
+@pytest.mark.parametrize("build", [stock, ours])
+@pytest.mark.parametrize(("n", "d", "m"), [(25, 1, 1), (25, 3, 1), (25, 2, 2), (400, 1, 1)])
+def test_the_monitor_as_a_callback(build, n, d, m):
+    model = build(*data(n, d, m))
     monitor = DeformationMonitor(model, every=5)
-    mll = ExactMarginalLogLikelihood(model.likelihood, model)
-    fit_gpytorch_mll(mll, optimizer_kwargs={"callback": monitor})
+    fitted(model, optimizer_kwargs={"callback": monitor})
     assert monitor.history[0].step == 0
-    bound = kernel.raw_lengthscale_constraint.lower_bound.view(-1, d)[0]
-    assert_close(bound, lengthscale_bound(x) / (x.amax(0) - x.amin(0)))
     assert min(torch.tensor(deformation(model).location).view(-1)) >= 100
 
-    twin = build(x, y, Dense(kernel.lengthscale), noise)
-    twin(*twin.train_inputs)
-    twin.likelihood, twin.mean_module = model.likelihood, model.mean_module
-    queries = (100 + 50 * torch.rand(6, 3, d, dtype=torch.float64)).requires_grad_()
-    results = []
-    for each in (model, twin):
-        posterior = each.posterior(queries)
-        draws = SobolQMCNormalSampler(torch.Size([4]), seed=0)(posterior)
-        results.append([posterior.mean, posterior.variance, draws])
-        results[-1] += torch.autograd.grad(draws.sum() + posterior.variance.sum(), queries)
-        sampler = SobolQMCNormalSampler(torch.Size([2]), seed=0)
-        results[-1].append(each.fantasize(queries, sampler).posterior(queries[0] + 1).mean)
-    assert_close(*results, tolerance=1e-6)
+
+@pytest.mark.parametrize("d", [1, 3])
+def test_the_bound_is_in_normalised_units(d):
+    x, y = data(25, d)
+    bound = fitted(stock(x, y)).covar_module.raw_lengthscale_constraint.lower_bound
+    assert_close(bound[0], lengthscale_bound(x) / (x.amax(0) - x.amin(0)))
 
 
+@pytest.mark.parametrize(
+    "build", [ours, stock, lambda x, y: stock(x, y, lengthscale_prior=GammaPrior(3, 600))]
+)
+def test_retries_start_somewhere_new_and_feasible(build):
+    model, starts = build(*data(12, 2)), []
+    kernel = getattr(model.covar_module, "base_kernel", model.covar_module)
+
+    def fails_twice(mll, **options):
+        model(*model.train_inputs).covariance_matrix  # noqa: B018
+        starts.append(kernel.lengthscale.detach().clone())
+        if len(starts) < 3:
+            warnings.warn("no luck", OptimizationWarning, stacklevel=1)
+        return fit_gpytorch_mll_scipy(mll, options={"maxiter": 3})
+
+    fitted(model, optimizer=fails_twice)
+    assert len({tuple(start.flatten().tolist()) for start in starts}) == 3
+    assert (kernel.lengthscale > kernel.raw_lengthscale_constraint.data_bound).all()
+
+
+@pytest.mark.parametrize("build", [stock, ours])
 @pytest.mark.parametrize("d", [1, 2])
-def test_acquisitions_find_the_kink(d):
+def test_acquisitions_find_the_kink(build, d):
     x, y = data(40, d)
-    model = build(x, -y, HatKernel(ard_num_dims=d))
+    model = build(x, y)
     assert fit(model).deformation.status == "ok"
-    box = torch.tensor([[100.0] * d, [150.0] * d], dtype=torch.float64)
-    for q, acquisition in [
-        (1, LogExpectedImprovement(model, -y.min())),
-        (2, qLogNoisyExpectedImprovement(model, x)),
+    for q, function in [
+        (1, acquisition.LogExpectedImprovement(model, y.max())),
+        (2, acquisition.qLogNoisyExpectedImprovement(model, x)),
     ]:
-        candidates, _ = optimize_acqf(acquisition, box, q, num_restarts=3, raw_samples=64)
+        candidates, _ = optimize_acqf(function, box(d), q, 3, 64, options={"maxiter": 20})
         assert (candidates - 120).abs().amax(-1).min() < 8
+
+
+def test_the_bounds_of_normalize_are_searched():
+    x, y = data(30, 2)
+    transform = Normalize(2, bounds=torch.tensor([[100.0, 100], [900, 150]]).double())
+    model = SingleTaskGP(x, y, covar_module=HatKernel(ard_num_dims=2), input_transform=transform)
+    model.covar_module.lengthscale = torch.tensor([0.1, 2.0])
+    report = deformation(model)
+    assert (report.status, report.location[0] > 200) == ("completely_deformed", True)
+
+
+class TestHatSingleTaskGP:
+    @pytest.mark.parametrize("d", [1, 3])
+    def test_three_close_points_leave_a_slope_across_the_cube(self, d):
+        x = 0.3 + 0.06 * torch.rand(3, d, dtype=torch.float64)
+        x[0], x[1] = 0.3, 0.35
+        y = torch.tensor([[0.0], [1], [-1]]).double()
+        model = fitted(HatSingleTaskGP(x, y))
+        points = torch.rand(500, 1, d, dtype=torch.float64, requires_grad=True)
+        value = acquisition.LogExpectedImprovement(model, 1.0)(points)
+        assert torch.autograd.grad(value.sum(), points)[0].any(-1).all()
+
+    @pytest.mark.parametrize("unit", [1e-6, 1e4])
+    def test_inputs_need_no_normalising(self, unit):
+        x, y = data(20, 2)
+        means = [
+            fitted(HatSingleTaskGP(x * k, y)).posterior((x[:4] + 3) * k).mean for k in (1, unit)
+        ]
+        assert_close(*means, tolerance=1e-3)
+
+    @pytest.mark.parametrize("n", [1, 2, 20])
+    def test_degenerate_data(self, n):
+        x = torch.cat([torch.rand(n, 1), torch.ones(n, 1), torch.randint(2, (n, 1))], -1).double()
+        x = torch.cat([x, x[:1]])
+        posterior = fitted(HatSingleTaskGP(x, 0 * x[:, :1] + 5)).posterior(
+            torch.rand(4, 3).double()
+        )
+        assert_close(posterior.mean, torch.full((4, 1), 5.0), 1e-3)
+        assert (posterior.variance > 0).all()
+
+    def test_float32_a_batch_and_other_optimisers(self):
+        x, y = (torch.stack(each).float() for each in zip(data(15, 2), data(15, 2), strict=True))
+        model = HatSingleTaskGP(x, y, input_transform=Normalize(2, batch_shape=torch.Size([2])))
+        fitted(model, optimizer=fit_gpytorch_mll_torch, optimizer_kwargs={"step_limit": 30})
+        mean = model.posterior(x).mean
+        assert mean.dtype == torch.float32
+        assert (mean - y).abs().max() < 2
+
+    @pytest.mark.parametrize("chosen", [[1], [2, 0]])
+    def test_subset_output(self, chosen):
+        x, y = data(15, 2, 3)
+        model = fitted(ours(x, y))
+        expected = model.posterior(x[:4] + 1)
+        posterior = model.subset_output(chosen).posterior(x[:4] + 1)
+        assert_close(posterior.mean, expected.mean[:, chosen])
+        assert_close(posterior.variance, expected.variance[:, chosen])
+
+    def test_another_kernel(self):
+        x, y = data(15, 2)
+        model = fitted(
+            HatSingleTaskGP(x, y, covar_module=MaternKernel(), input_transform=Normalize(2))
+        )
+        assert (model.posterior(x).mean - y).abs().max() < 2
+
+    def test_saving(self):
+        model, path = ours(PLANE, Y[:, None]), SAVED / "botorch.pt"
+        if not path.exists():
+            fitted(model)
+            torch.save(
+                {"state": model.state_dict(), "mean": model.posterior(PLANE + 0.2).mean}, path
+            )
+            pytest.fail(f"wrote {path}; commit it")
+        saved = torch.load(path, weights_only=True)
+        model.load_state_dict(saved["state"])
+        for each in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+            assert_close(each.posterior(PLANE + 0.2).mean, saved["mean"], 1e-7)

@@ -26,10 +26,3 @@ def no_dense(monkeypatch):
     monkeypatch.setattr("torch.linalg.cholesky_ex", small_cholesky)
     monkeypatch.setattr("linear_operator.utils.linear_cg", refuse)
     monkeypatch.setattr("linear_operator.utils.lanczos.lanczos_tridiag", refuse)
-
-
-@pytest.fixture
-def device():
-    if not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
-    return torch.device("cuda")

@@ -73,6 +73,20 @@ def dense_hat(a, b, lengthscale):
     return torch.relu(1 - distance / lengthscale.double().unsqueeze(-2)).prod(-1)
 
 
+def rounded_hat(a, b, lengthscale, rounding):
+    """Two second differences of |d|^3: a hat convolved with a narrower one."""
+    r, steps = rounding.unsqueeze(-1), {-1: 1, 0: -2, 1: 1}
+
+    def spline(d):
+        terms = (
+            u * v * (d + i + j * r).abs() ** 3 for i, u in steps.items() for j, v in steps.items()
+        )
+        return sum(terms)
+
+    d = ((a.unsqueeze(-2) - b.unsqueeze(-3)) / lengthscale.unsqueeze(-2)).clamp(-2, 2)
+    return (spline(d) / spline(0 * r)).prod(-1)
+
+
 class Twin:
     """The same model by a dense Cholesky factor; `kernel(a, b)` defaults to the scaled hat."""
 
@@ -146,6 +160,8 @@ def formula(kernel):
             return kernel(a, b).to_dense()
         if kernel.active_dims is not None:
             a, b = a[..., kernel.active_dims], b[..., kernel.active_dims]
+        if hasattr(kernel, "rounding"):
+            return rounded_hat(a, b, kernel.lengthscale, kernel.rounding)
         if isinstance(kernel, HatKernel):
             return dense_hat(a, b, kernel.lengthscale)
         if hasattr(kernel, "features"):

@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 
 def run(code):
     command = [sys.executable, "-c", code]
@@ -48,6 +50,32 @@ print(fit(model, "lbfgs").deformation.status)
     assert output == "ok\n"
 
 
-def test_in_stock_botorch():
-    output = run("import pytest; raise SystemExit(pytest.main(['-q', 'botorch_checks.py']))")
+def test_a_long_series_in_botorch():
+    output = run("""
+import resource, torch
+from botorch.acquisition import LogExpectedImprovement, qLogExpectedImprovement
+from botorch.fit import fit_gpytorch_mll
+from botorch.optim import optimize_acqf
+from gpytorch import ExactMarginalLogLikelihood
+from gpytorch_hat.botorch import HatSingleTaskGP
+
+torch.manual_seed(0)
+x = torch.rand(100_000, 1, dtype=torch.float64)
+y = -(x - 0.3).abs() + 0.01 * torch.randn_like(x)
+model = HatSingleTaskGP(x, y)
+fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model))
+for q, kind in [(1, LogExpectedImprovement), (2, qLogExpectedImprovement)]:
+    best, _ = optimize_acqf(
+        kind(model, 0.0), x.new_tensor([[0], [1]]), q, 4, 512, options={"maxiter": 5},
+        retry_on_optimization_warning=False,
+    )
+    assert (best - 0.3).abs().min() < 0.01
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6)
+""")
+    assert float(output) < 3
+
+
+@pytest.mark.parametrize("name", ["botorch", "device"])
+def test_checks_that_change_the_process(name):
+    output = run(f"import pytest; raise SystemExit(pytest.main(['-q', '{name}_checks.py']))")
     assert " passed" in output

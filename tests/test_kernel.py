@@ -9,11 +9,20 @@ from gpytorch.constraints import GreaterThan, Interval
 from gpytorch.kernels import RBFKernel, ScaleKernel
 from gpytorch.priors import GammaPrior
 from gpytorch.test.base_kernel_test_case import BaseKernelTestCase
-from helpers import LAYOUTS, Tutorial, assert_close, dense_hat, layout, log_likelihood, wave
+from helpers import (
+    LAYOUTS,
+    Tutorial,
+    assert_close,
+    dense_hat,
+    formula,
+    layout,
+    log_likelihood,
+    wave,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpytorch_hat import DeformationWarning, HatKernel
+from gpytorch_hat import DeformationWarning, HatKernel, RoundedHatKernel
 
 X = torch.tensor([0.0, 1.0, 3.0, 4.0], dtype=torch.float64)
 
@@ -24,6 +33,26 @@ class TestConformance(BaseKernelTestCase, unittest.TestCase):
 
     def create_kernel_ard(self, num_dims, **kwargs):
         return HatKernel(ard_num_dims=num_dims, **kwargs)
+
+
+class TestRoundedConformance(BaseKernelTestCase, unittest.TestCase):
+    def create_kernel_no_ard(self, **kwargs):
+        return RoundedHatKernel(**kwargs)
+
+    def create_kernel_ard(self, num_dims, **kwargs):
+        return RoundedHatKernel(ard_num_dims=num_dims, **kwargs)
+
+
+@given(d=st.integers(1, 4), rounding=st.floats(0.006, 0.999), seed=st.integers(0, 1000))
+def test_the_rounded_hat_is_a_convolution_of_hats(d, rounding, seed):
+    torch.manual_seed(seed)
+    kernel, x = RoundedHatKernel(ard_num_dims=d).double().eval(), 3 * torch.rand(40, d).double()
+    kernel.lengthscale, kernel.rounding = 0.5 + torch.rand(d), rounding
+    matrix = kernel(x).to_dense()
+    assert_close(matrix, formula(kernel)(x, x))
+    assert torch.linalg.eigvalsh(matrix).min() > -1e-12
+    with pytest.raises(ValueError, match="rounding must lie between"):
+        kernel.rounding = 1.5
 
 
 def bound(kernel):

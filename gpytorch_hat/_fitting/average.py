@@ -18,7 +18,7 @@ from .coordinates import Coordinates
 from .lengthscales import free_lengthscales, measure_kernels
 from .local import step_sizes
 from .objective import Objective
-from .variances import balance, spread
+from .variances import balance
 
 _STEPS_PER_SAMPLE = 40
 _BURN_IN = 0.1  # As a share of the steps that count.
@@ -131,12 +131,12 @@ class _Box(NamedTuple):
 def _box(model: ExactGP, objective: Objective) -> _Box:
     coordinates, start = objective.coordinates, objective.best_point
     sizes = step_sizes(objective, balance(objective, start))[0]
-    centre = np.where(coordinates.is_variance, 2 * np.log(spread(objective.targets)), start)[0]
+    centre = np.where(coordinates.is_variance, 2 * np.log(objective.spread), start)[0]
     reach = np.where(coordinates.is_log, _REACH, np.inf)
     low, high = coordinates.clip(np.stack([centre - reach, centre + reach]))
     for length in free_lengthscales(measure_kernels(model), objective):
         low[length.column], high[length.column] = length.low[0], length.high[0]
-        sizes[length.column] = 1 / objective.targets.size  # Peaks narrow as the series grows.
+        sizes[length.column] = 1 / objective.targets.numel()  # Peaks narrow as the series grows.
     return _Box(low, high, sizes, np.where(coordinates.is_log, high - low, 100 * sizes))
 
 

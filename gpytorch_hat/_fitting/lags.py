@@ -5,8 +5,13 @@ long series the likelihood has needles at the lags where the data behave so, far
 for a grid to hit. One Fourier transform finds them all.
 """
 
-import numpy as np
-from scipy import fft
+import math
+
+import torch
+from scipy.fft import next_fast_len
+from torch import Tensor
+
+from .._linalg.prefix import sorting
 
 _MOST_CELLS = 8  # Grid cells for each observation, however sparse the series.
 
@@ -14,21 +19,26 @@ _MOST_CELLS = 8  # Grid cells for each observation, however sparse the series.
 class Lags:
     """The autocorrelation of a series' increments, interpolated to its usual spacing."""
 
-    def __init__(self, x: np.ndarray, y: np.ndarray) -> None:
-        points, index, counts = np.unique(x, return_inverse=True, return_counts=True)
-        span = points[-1] - points[0]
-        self.spacing = max(np.median(np.diff(points)), span / (_MOST_CELLS * len(x)))
-        grid = points[0] + self.spacing * np.arange(round(span / self.spacing) + 1)
-        steps = np.diff(np.interp(grid, points, np.bincount(index, y) / counts))
-        size = fft.next_fast_len(2 * len(steps), real=True)
-        products = fft.irfft(np.abs(fft.rfft(steps, size)) ** 2, size)[: len(steps)]
+    def __init__(self, x: Tensor, y: Tensor) -> None:
+        if (order := sorting(x)) is not None:
+            x, y = x[order], y[order]
+        points, index, counts = x.unique_consecutive(return_inverse=True, return_counts=True)
+        means, gaps = torch.zeros_like(points).index_add_(0, index, y) / counts, points.diff()
+        span = gaps.sum().item()
+        self.spacing = max(gaps.median().item(), span / (_MOST_CELLS * len(x)))
+        cells = torch.arange(round(span / self.spacing) + 1, dtype=x.dtype, device=x.device)
+        grid = points[0] + self.spacing * cells
+        at = torch.searchsorted(points[1:-1], grid)
+        steps = means[at].lerp(means[at + 1], ((grid - points[at]) / gaps[at]).clamp(0, 1)).diff()
+        size = next_fast_len(2 * len(steps), real=True)
+        products = torch.fft.irfft(torch.fft.rfft(steps, size).abs() ** 2, size)[: len(steps)]
         # Halfway between two lags: a whole multiple of a grid's spacing is often a deep trough.
         self._products = products[:-1] + products[1:]
 
     def best(self, low: float, high: float) -> float:
         """Return the most promising log lengthscale from ``low`` to ``high``."""
-        first, stop = (int(np.ceil(np.exp(end) / self.spacing - 0.5)) for end in (low, high))
+        first, stop = (math.ceil(math.exp(end) / self.spacing - 0.5) for end in (low, high))
         products = self._products[first:stop]
         if not len(products):
             return (low + high) / 2
-        return float(np.log((first + products.argmin() + 0.5) * self.spacing))
+        return math.log((first + products.argmin().item() + 0.5) * self.spacing)

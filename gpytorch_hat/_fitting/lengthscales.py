@@ -68,11 +68,11 @@ def free_lengthscales(bounds: list[Bound], objective: Objective) -> list[Lengths
         if (
             isinstance(kernel, HatKernel)
             and x.size(-1) == 1
-            and x.numel() in (targets.shape[-1], targets.size)
+            and x.numel() in (targets.shape[-1], targets.numel())
             and x.size(-2) == targets.shape[-1]
         ):
-            rows = np.broadcast_to(x.reshape(-1, x.size(-2)).numpy(force=True), targets.shape)
-            lags = [Lags(*pair) for pair in zip(rows.astype(float), targets, strict=True)]
+            rows = x.reshape(-1, x.size(-2)).double().expand_as(targets)
+            lags = [Lags(*pair) for pair in zip(rows, targets, strict=True)]
         for k, column in enumerate(coordinates.columns(kernel.raw_lengthscale)):
             if not (bound[:, k] > 0).all():
                 continue  # A constant column has no lengthscale to find.

@@ -7,7 +7,7 @@ import torch
 from scipy.optimize import Bounds, minimize
 
 from .objective import Objective
-from .variances import Step, spread
+from .variances import Step
 
 _TOLERANCE = 1e-3  # In nats for each iteration.
 _REACH = 30.0  # How far a logarithm may move in one run.
@@ -17,7 +17,7 @@ def step_sizes(objective: Objective, step: Step) -> np.ndarray:
     """Estimate how far each coordinate must move to change the objective by about a nat."""
     coordinates = objective.coordinates
     sizes = np.where(coordinates.is_variance, np.sqrt(2 / np.maximum(step.counts, 2)), 0.1)
-    return np.where(coordinates.is_level, 0.1 * spread(objective.targets), sizes)
+    return np.where(coordinates.is_level, 0.1 * objective.spread, sizes)
 
 
 def lbfgs(
@@ -72,7 +72,7 @@ def lbfgs(
 def adam(objective: Objective, start: np.ndarray, steps: int, on_step: Callable[[], None]) -> None:
     """Climb from ``start`` by Adam, with a learning rate that falls from 0.1 to zero."""
     coordinates = objective.coordinates
-    sizes = np.where(coordinates.is_level, spread(objective.targets), 1.0)
+    sizes = np.where(coordinates.is_level, objective.spread, 1.0)
     moves = torch.zeros(start.shape, dtype=torch.float64)
     optimizer = torch.optim.Adam([moves], lr=0.1, maximize=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)

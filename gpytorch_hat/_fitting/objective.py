@@ -8,7 +8,7 @@ import torch
 from gpytorch.models import ExactGP
 from torch import Tensor
 
-from .._exact_gp import BAD_HYPERPARAMETERS, likelihood_terms, prior
+from .._exact_gp import BAD_HYPERPARAMETERS, likelihood_terms, prior, spread
 from .coordinates import Coordinates
 
 
@@ -35,12 +35,9 @@ class Objective:
         self._model, self._on_evaluation = model, on_evaluation
         self.coordinates = Coordinates(model, self._batch)
         rows = self.coordinates.rows
-        self.targets = (
-            targets.expand(self._batch + output.event_shape)
-            .reshape(rows, -1)
-            .double()
-            .numpy(force=True)
-        )
+        self.targets = targets.expand(self._batch + output.event_shape).reshape(rows, -1).double()
+        self.level = self.targets.mean(-1, keepdim=True).numpy(force=True)
+        self.spread = spread(self.targets).numpy(force=True)
         self.best_point = self.coordinates.clip(self.coordinates.read())
         self.best_value = np.full(rows, -np.inf)
 

@@ -83,7 +83,7 @@ class Search:
     def _cells(self, length: Lengthscale) -> int:
         hats = sum(bool(other.lags) for other in self._lengthscales)
         if len(self._columns) == 1:
-            return _CELLS_SHORT if self._objective.targets.size <= _SHORT_SERIES else _CELLS_LONG
+            return _CELLS_SHORT if self._objective.targets.numel() <= _SHORT_SERIES else _CELLS_LONG
         shares = hats if length.lags else len(self._columns) ** 2
         return max(_FEWEST_CELLS, _CELLS_SHARED // shares)
 

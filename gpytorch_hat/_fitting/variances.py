@@ -54,10 +54,10 @@ def balance(objective: Objective, point: np.ndarray) -> Step:
 
 def settle(objective: Objective, point: np.ndarray) -> Step:
     """Balance the variances, from ``point`` or from the spread of the targets if that is better."""
-    coordinates, targets = objective.coordinates, objective.targets
+    coordinates = objective.coordinates
     shares = np.where(coordinates.is_noise, 0.1, 1 / max(1, coordinates.is_variance.sum() - 1))
-    fresh = np.where(coordinates.is_variance, np.log(spread(targets) ** 2 * shares), point)
-    fresh = np.where(coordinates.is_level, targets.mean(-1, keepdims=True), fresh)
+    fresh = np.where(coordinates.is_variance, np.log(objective.spread**2 * shares), point)
+    fresh = np.where(coordinates.is_level, objective.level, fresh)
     is_better = objective(point).value > objective(fresh).value
     step = balance(objective, np.where(is_better[:, None], point, fresh))
     for _ in range(6):
@@ -65,9 +65,3 @@ def settle(objective: Objective, point: np.ndarray) -> Step:
             break
         step = balance(objective, step.point)
     return step
-
-
-def spread(targets: np.ndarray) -> np.ndarray:
-    """Return each row's standard deviation as a column; for a constant row, its size or one."""
-    deviation, size = targets.std(-1, keepdims=True), np.abs(targets[..., :1])
-    return np.where(deviation > 1e-14 * size, deviation, np.where(size > 0, size, 1.0))

@@ -1,6 +1,7 @@
 """Kernels of compact support whose lengthscale is bounded by the gaps in the training inputs."""
 
 import copy
+import sys
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable
@@ -36,6 +37,10 @@ class BoundedKernel(ExactKernel):
         self.rule, self.skip_outages = rule, skip_outages
         # While this is a list, training evaluations append their inputs to it and set no bounds.
         self._recorded: list[Tensor] | None = None
+        self._retries = 0
+        self._is_drawn = (
+            False  # Whether the lengthscale is a prior's draw that has yet to meet a bound.
+        )
         if kwargs.get("lengthscale_constraint") is None:
             self.register_constraint("raw_lengthscale", GapInterval(self.raw_lengthscale.shape))
 
@@ -87,7 +92,10 @@ class BoundedKernel(ExactKernel):
             except ValueError as error:
                 warnings.warn(str(error), DeformationWarning, stacklevel=2)
             else:
-                self._place(extent, honour=True)
+                self._place(extent._replace(start=extent.start * 1.3**self._retries), honour=True)
+                # A line search can fail at a kink. BoTorch then rolls the state back and retries,
+                # but without a prior to draw from it would fail again from the same start.
+                self._retries += "botorch" in sys.modules
 
     def _extent(self, x: Tensor, bound: Tensor) -> Extent:
         if self.ard_num_dims not in (None, x.size(-1)):
@@ -113,6 +121,8 @@ class BoundedKernel(ExactKernel):
             return
         raw = self.raw_lengthscale.detach()
         current = interval.transform(raw.double())
+        current = _count_from(extent.bound, current) if self._is_drawn else current
+        self._is_drawn = False
         chosen = (raw != 0) | (interval.data_bound > 0)
         keep = (chosen if honour else chosen & clears(current, extent.bound)) | (extent.bound == 0)
         value = torch.where(keep, current, extent.start)
@@ -132,13 +142,15 @@ class BoundedKernel(ExactKernel):
         value = value.view_as(raw) if value.numel() == raw.numel() else value.expand_as(raw)
         self._warn_if_below(value, interval.data_bound)
         interval.admit(value)
+        self._is_drawn = False
         raw.data.copy_(interval.inverse_transform(value))
 
     def _lengthscale_closure(self, m: "BoundedKernel", v: Tensor) -> None:
         """Set a prior's draw, as BoTorch's retries do; one below the bound counts from it."""
         if m._interval is not None:
-            v = torch.where(clears(v, m._interval.data_bound), v, v + m._interval.data_bound)
+            v = _count_from(m._interval.data_bound, v)
         m._set_lengthscale(v)
+        m._is_drawn = True  # A retry rolls back the bounds too, which are then set anew.
 
     @staticmethod
     def _warn_if_below(value: Tensor, bound: Tensor) -> None:
@@ -183,3 +195,7 @@ class BoundedKernel(ExactKernel):
                 tensor.data = function(tensor.data).clone()
         kernel.batch_shape = kernel.raw_lengthscale.shape[:-2]
         return kernel
+
+
+def _count_from(bound: Tensor, value: Tensor) -> Tensor:
+    return torch.where(clears(value, bound), value, value + bound)

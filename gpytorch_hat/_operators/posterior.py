@@ -35,6 +35,11 @@ class PosteriorLinearOperator(ExactLinearOperator):
     def to_dense(self) -> Tensor:
         self._require_memory("`variance` and `sample` take memory linear in the number of points.")
         this = self.compact()
+        if this.batch_dim and 1 < this.size(0) > (
+            step := block_size(this.train.shape[1:-1].numel())
+        ):
+            parts = (this[start : start + step] for start in range(0, this.size(0), step))
+            return torch.cat([part.to_dense() for part in parts]).to(self.dtype).expand(self.shape)
         system, left = this.train.system(), this.cross()
         blocks = [
             left._matmul(system.solve(this.mT._part(rows).cross().to_dense().mT))
