@@ -2,7 +2,6 @@
 
 import math
 from functools import partial
-from operator import attrgetter
 from typing import Any
 from warnings import WarningMessage
 
@@ -177,8 +176,12 @@ def _add_prior(module: Module, raw: str, deviation: float) -> None:
     """Centre a parameter on its start. Its raw value is its logarithm, near enough."""
     # GPyTorch's own closures for a name cannot be pickled.
     module.register_prior(
-        f"{raw}_prior", NormalPrior(0.0, deviation), attrgetter(raw), partial(_set, raw)
+        f"{raw}_prior", NormalPrior(0.0, deviation), partial(_get, raw), partial(_set, raw)
     )
+
+
+def _get(raw: str, module: Module) -> Tensor:
+    return getattr(module, raw)
 
 
 def _set(raw: str, module: Module, value: Tensor) -> None:
