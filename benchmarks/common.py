@@ -21,9 +21,10 @@ warnings.simplefilter("ignore", DeformationWarning)  # Some cases set short leng
 
 class Tutorial(gpytorch.models.ExactGP):
     def __init__(self, x, y, kernel=None, lengthscale=None):
-        super().__init__(x, y, gpytorch.likelihoods.GaussianLikelihood())
-        self.mean_module = gpytorch.means.ConstantMean()
-        self.covar_module = gpytorch.kernels.ScaleKernel(kernel or HatKernel())
+        batch = {"batch_shape": y.shape[:-1]}
+        super().__init__(x, y, gpytorch.likelihoods.GaussianLikelihood(**batch))
+        self.mean_module = gpytorch.means.ConstantMean(**batch)
+        self.covar_module = gpytorch.kernels.ScaleKernel(kernel or HatKernel(**batch), **batch)
         self.double()
         if lengthscale is not None:
             self.covar_module.base_kernel.lengthscale = float(lengthscale)
@@ -32,9 +33,9 @@ class Tutorial(gpytorch.models.ExactGP):
         return gpytorch.distributions.MultivariateNormal(self.mean_module(x), self.covar_module(x))
 
 
-def series(n, layout="random"):
+def series(n, layout="random", seed=0):
     """Return sorted inputs with a mean spacing of one, and noisy targets."""
-    random = np.random.default_rng(n)
+    random = np.random.default_rng(n + seed)
     x = {
         "random": lambda: np.sort(random.uniform(0, n, n)),
         "grid": lambda: np.arange(float(n)),
@@ -107,15 +108,15 @@ def training_step(model):
 
     def step():
         model.zero_grad()
-        (-mll(model(*model.train_inputs), model.train_targets)).backward()
+        (-mll(model(*model.train_inputs), model.train_targets)).sum().backward()
 
     return step
 
 
-def seconds(function, budget=2.0):
-    """Return the median time of at least three calls; a first call warms up unless it is slow."""
+def seconds(function, budget=2.0, least=3):
+    """Return the median time of some calls; a first call warms up unless it is slow."""
     times = []
-    while len(times) < 4 or sum(times) < budget:
+    while len(times) <= least or sum(times) < budget:
         started = time.perf_counter()
         function()
         times.append(time.perf_counter() - started)

@@ -1,42 +1,18 @@
 """Time a training step, predictions and the monitor against the alternatives."""
 
 import argparse
+from functools import partial
 
+import matplotlib.pyplot as plt
 import numpy as np
 import torch
 from common import Tutorial, header, in_new_process, row, seconds, series, training_step
 from gpytorch.kernels import PiecewisePolynomialKernel
-from scipy.linalg import cho_solve_banded, cholesky_banded
-from threadpoolctl import threadpool_limits
+from rivals import celerite_likelihood, rival_times
 
 from gpytorch_hat import DeformationMonitor
 
 MILLION = 1_000_000
-
-
-def banded_likelihood(x, y, lengthscale, width):
-    bands = np.zeros((width, len(x)), order="F")
-    for start in range(0, len(x), 2048):  # In blocks that stay in the cache.
-        padded = np.full(2048 + width - 1, np.inf)
-        chunk = x[start : start + len(padded)]
-        padded[: len(chunk)] = chunk
-        here, block = x[start : start + 2048], bands.T[start : start + 2048]
-        windows = np.lib.stride_tricks.sliding_window_view(padded, width)[: len(here)]
-        np.maximum(1 - (windows - here[:, None]) / lengthscale, 0, out=block)
-    bands[0] += 1.0
-    factor = cholesky_banded(bands, overwrite_ab=True, lower=True, check_finite=False)
-    solution = cho_solve_banded((factor, True), y, check_finite=False)
-    return -0.5 * y @ solution - np.log(factor[0]).sum()
-
-
-def three_banded(n, b, layout="random"):
-    x, y = (tensor.numpy() for tensor in series(n, layout))
-    width = int((np.searchsorted(x, x + b) - np.arange(n)).max())
-    times = []
-    for threads in (1, None):  # Narrow bands are often quicker on one thread.
-        with threadpool_limits(threads, user_api="blas"):
-            times.append(seconds(lambda: banded_likelihood(x, y, b, width)))
-    return 3 * min(times)
 
 
 def step_time(n, b, layout="random", kernel=None):
@@ -62,20 +38,24 @@ def small():
         row(f"{n:,}", f"{ours * 1e3:.2f}", f"{theirs * 1e3:,.2f}", f"{theirs / ours:,.1f}x")
 
 
-def banded():
-    header("n", "inputs", "b", "hat, s", "three banded likelihoods, s", "speed-up")
+def rivals():
+    header("n", "inputs", "b", "step, s", "3 x banded", "3 x CHOLMOD", "speed-up", "celerite2")
     for n, layout, b in [
-        *((100_000, "random", b) for b in (3, 40, 300)),
-        *((MILLION, layout, b) for layout in ("random", "grid") for b in (3, 40)),
+        *((100_000, "random", b) for b in (1.5, 3, 10, 30, 100, 300, 3000, 100_000)),
+        *((MILLION, "random", b) for b in (3, 30, 100, 1000, 30_000, MILLION)),
+        *((MILLION, "grid", b) for b in (1.5, 3.5, 10.5, 30.5, 50.5, 1000.5)),
     ]:
-        ours, theirs = step_time(n, b, layout), three_banded(n, b, layout)
-        row(f"{n:,}", layout, b, f"{ours:.3f}", f"{theirs:.3f}", f"{theirs / ours:.1f}x")
+        x, y = (tensor.numpy() for tensor in series(n, layout))
+        ours, theirs = step_time(n, b, layout), 3 * np.array(rival_times(x, y, b))
+        floor = seconds(partial(celerite_likelihood, x, y, b), 0.2)
+        times = (f"{time:.3f}".replace("inf", "") for time in (ours, *theirs))
+        row(f"{n:,}", layout, f"{b:,}", *times, f"{theirs.min() / ours:.1f}x", f"{floor:.3f}")
 
 
 def lengthscales():
     layouts = ("random", "grid", "bursty", "log")
     header("b (n = 1,000,000)", *(f"{layout}, s" for layout in layouts), "peak GB")
-    for b in (3, 40, 300, 700, 1000, 1400, 3000, 30_000, MILLION):
+    for b in (3, 30, 300, 1000, 3000, 30_000, MILLION):
         times, peaks = zip(
             *(in_new_process(step_time, MILLION, b, k) for k in layouts), strict=True
         )
@@ -83,10 +63,30 @@ def lengthscales():
 
 
 def scaling():
-    header("n (b = 30)", "step, s", "peak GB", "mean and variance at n points, s", "peak GB")
-    for n in (10_000, 100_000, MILLION, 2 * MILLION):
-        step, predict = in_new_process(step_time, n, 30), in_new_process(prediction_time, n, 30)
-        row(f"{n:,}", f"{step[0]:.3f}", f"{step[1]:.2f}", f"{predict[0]:.3f}", f"{predict[1]:.2f}")
+    """Also draws `scaling.png`. Memory is the peak beyond that of a problem of 1,000 points."""
+    header("n (b = 30)", "step, s", "GB", "mean and variance at n points, s", "GB", "in steps")
+    sizes, steps, predictions = (1000, 10_000, 100_000, MILLION, 10 * MILLION), [], []
+    for n in sizes:
+        steps.append(in_new_process(step_time, n, 30))
+        predictions.append(in_new_process(prediction_time, n, 30))
+        cells = (
+            f"{each[-1][0]:.3g} | {each[-1][1] - each[0][1]:.2f}" for each in (steps, predictions)
+        )
+        row(f"{n:,}", *cells, f"{predictions[-1][0] / steps[-1][0]:.1f}")
+    print(f"\nThe problem of 1,000 points takes {steps[0][1]:.2f} GB, imports included.")
+
+    figure, ax = plt.subplots(figsize=(6, 3.8), layout="constrained")
+    stock = [step_time(n, 30, kernel=PiecewisePolynomialKernel(q=0)) for n in (1000, 3000, 10_000)]
+    data = [[tensor.numpy() for tensor in series(n)] for n in sizes]
+    ax.loglog((1000, 3000, 10_000), stock, "o-", label="PiecewisePolynomialKernel, step")
+    others = [3 * min(rival_times(*pair, 30)) for pair in data[:-1]]
+    ax.loglog(sizes[:-1], others, "o-", label="bands or CHOLMOD, 3 likelihoods")
+    ax.loglog(sizes, [time for time, _ in steps], "o-", linewidth=2.5, label="HatKernel, step")
+    floor = [seconds(partial(celerite_likelihood, *pair, 30), 0.2) for pair in data]
+    ax.loglog(sizes, floor, "o:", color="0.5", label="celerite2, 1 likelihood")
+    ax.set(xlabel="points, with 30 in a lengthscale", ylabel="seconds", ylim=(None, 1e3))
+    ax.legend(frameon=False, fontsize="small", ncols=2, loc="upper left")
+    figure.savefig("scaling.png", dpi=120)
 
 
 def monitored_run(n, watched):
@@ -107,7 +107,7 @@ def monitor():
 
 
 if __name__ == "__main__":
-    tables = {f.__name__: f for f in (small, banded, lengthscales, scaling, monitor)}
+    tables = {f.__name__: f for f in (small, rivals, lengthscales, scaling, monitor)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", default=list(tables), help=", ".join(tables))
     for name in parser.parse_args().tables:

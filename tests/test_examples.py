@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+from distributed import LocalCluster
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
@@ -22,7 +24,7 @@ def run(folder, *arguments):
 
 
 @pytest.mark.parametrize(
-    ("name", "expected"),
+    ("command", "expected"),
     [
         (
             "jfk_delays",
@@ -31,12 +33,24 @@ def run(folder, *arguments):
         ("own_model", {"\nok:": 2, "\ncompletely_deformed:": 2}),
         ("superposed_effects", {"is within": 4}),
         ("paper_figures", {"saved": 1}),
+        ("signal_timing --runs 1 --iterations 3", {"median delay": 2}),
+        ("gpu_training --detectors 3 --points 1000", {"is ok": 3}),
+        ("dask_network --detectors 4", {"is ok": 3, "detector 1 failed: y holds no value": 1}),
     ],
 )
-def test_example(name, expected, tmp_path):
-    output = run(tmp_path, ROOT / "examples" / f"{name}.py").stdout
+def test_example(command, expected, tmp_path):
+    name, *options = command.split()
+    script = ROOT / "examples" / f"{name}.py"
+    output = run(tmp_path, script, *options).stdout
     assert {text: output.count(text) for text in expected} == expected
-    assert (tmp_path / f"{name}.png").exists() == (name != "own_model")
+    assert (tmp_path / f"{name}.png").exists() == ("savefig" in script.read_text())
+
+
+def test_dask_with_a_scheduler_address(tmp_path):
+    with LocalCluster(n_workers=1, host="127.0.0.1", dashboard_address=None) as cluster:
+        options = "--detectors", "2", "--scheduler", cluster.scheduler_address
+        run(tmp_path, ROOT / "examples" / "dask_network.py", *options)
+    assert list(torch.load(tmp_path / "dask_network.pt", weights_only=True)) == ["detector 0"]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,10 +1,13 @@
 """What a fresh process sees. `import botorch` changes linear_operator's defaults for good."""
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+import gpytorch_hat
 
 
 def run(code):
@@ -25,6 +28,26 @@ model(torch.rand(5000)).sample()
 print({"numba", "botorch", "matplotlib"} & set(sys.modules))
 """)
     assert output == "set()\n"
+
+
+def test_a_read_only_install(tmp_path):
+    package = shutil.copytree(
+        Path(gpytorch_hat.__file__).parent,
+        tmp_path / "gpytorch_hat",
+        ignore=shutil.ignore_patterns("__pycache__"),
+    )
+    (package / "_compiled" / "__pycache__").touch()  # A file stops root too; permissions do not.
+    output = run(f"""
+import os, sys, torch
+sys.path.insert(0, {str(tmp_path)!r})
+os.environ.update(XDG_CACHE_HOME=os.devnull, HOME=os.devnull, NUMBA_CACHE_DIR="")
+from gpytorch_hat import HatGP
+x = torch.arange(400.0)
+print(HatGP(x, x).eval()([200.2]).mean.round().item())
+from gpytorch_hat._compiled import band
+print(band.__file__.startswith(sys.path[0]), band.solve.stats.cache_path)
+""")
+    assert output == "200.0\nTrue None\n"
 
 
 def test_after_importing_botorch():

@@ -143,12 +143,12 @@ def gradients(
     x, length, scale, reach = band.x, band.length, band.scale, band.reach
     trace, mass, moment = 0.0, splat(0.0), splat(0.0)
     for j in range(len(reach) - 1, -1, -1):
-        by_noise[j] = weight * _invert_row(band, j, reach[j], ring)
+        by_noise[j] = weight * _invert_row(band, j, reach[j], ring) if weight else 0.0
         for c in range(len(u)):
             by_noise[j] += u[c, j] * v[c, j]
         trace += by_noise[j]
         for i in range(_first(j), reach[j], LANES):
-            inverse = load(ring.values, ring.start[j] + (i & ring.wrap))
+            inverse = load(ring.values, (ring.start[j] if weight else 0) + (i & ring.wrap))
             pairs = fma(splat(2 * weight), inverse, splat(0.0))
             for c in range(len(u)):
                 pairs = fma(splat(u[c, j]), load(v[c], i), pairs)

@@ -62,9 +62,9 @@ def _list_fronts(
     tree: Tree, schedule: Schedule, head: Ints, tail: Ints, ground: int, degree: Ints, room: int
 ) -> Fronts | None:
     """Give each subtree ``room`` entries for each of its edges; return None if that is too few."""
-    boxes = np.empty((4, len(tree.parent)), np.int64)
+    start, size, kept, passive = np.empty((4, len(tree.parent)), np.int64)
     nodes, slot, seen = np.empty((3, (room + room // 4) * len(head)), np.int32)
-    fronts = Fronts(*boxes, nodes, slot, np.empty(2 * len(head), np.int32))
+    fronts = Fronts(start, size, kept, passive, nodes, slot, np.empty(2 * len(head), np.int32))
 
     def fill(first: int, stop: int, top: int, limit: int) -> int:
         scratch = np.zeros((4, len(degree)), np.int32)

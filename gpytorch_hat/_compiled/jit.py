@@ -1,5 +1,6 @@
 """How the routines are compiled and run."""
 
+import contextlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar, cast
@@ -21,7 +22,10 @@ _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "_
 
 def routine(function: _Function) -> _Function:
     """Compile a function that Python calls: cached on disk, and free of the GIL."""
-    return cast(_Function, numba.njit(cache=True, nogil=True, **_OPTIONS)(function))
+    compiled = numba.njit(nogil=True, **_OPTIONS)(function)
+    with contextlib.suppress(RuntimeError):  # Nowhere is writable, so each process compiles.
+        compiled.enable_caching()
+    return cast(_Function, compiled)
 
 
 def subroutine(function: _Function) -> _Function:

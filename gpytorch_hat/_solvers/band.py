@@ -51,7 +51,8 @@ class BandSolver:
         by_noise, by_x = np.empty((members, n)), np.zeros((members, (n + LANES) * needed[3]))
 
         def differentiate(member: band.Band, weight: float, *arrays: Floats) -> tuple[float, float]:
-            return band.gradients(member, weight, *arrays[:2], _ring(n, self._widest), *arrays[2:])
+            u, v, *out = arrays
+            return band.gradients(member, weight, u, v, _ring(n, self._widest), *out)
 
         rows = _pad(left.numpy()), _pad(right.numpy())
         fields = _each(differentiate, self._bands, logdet_weight.tolist(), *rows, by_noise, by_x)

@@ -80,12 +80,12 @@ class GraphSolver:
             by_covariance = loads[0] @ loads[1].mT
             if with_logdet:
                 by_covariance.addcmul_(self._weights.logdet_gradient(), weight[..., None])
-            by_values = sum(
+            by_left, by_right = (
                 (features.pick(features.covariance @ load) * rows.mT.unsqueeze(-2)).sum(-1)
                 for load, rows in zip(loads, (right, left), strict=True)
             )
             outputs += self._leaves[1:3]
-            slopes += [by_values, by_covariance]
+            slopes += [by_left + by_right, by_covariance]
         wanted = [leaf for leaf, is_needed in zip(self._leaves, needed, strict=True) if is_needed]
         found = iter(torch.autograd.grad(outputs, wanted, slopes, True, allow_unused=True))
         return [next(found) if is_needed else None for is_needed in needed]

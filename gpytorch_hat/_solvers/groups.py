@@ -1,6 +1,7 @@
 """The fronts of some plans, sorted into batches for ``padded``."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -50,7 +51,7 @@ class Forest:
         self._roots, self._member = counts.cumsum() - counts, np.arange(len(plans)).repeat(counts)
         self._node_count, self._edge_count, self._device = node_count, len(trees[0].edges), device
 
-        def join(arrays: list[Ints]) -> Ints:
+        def join(arrays: Sequence[Ints]) -> Ints:
             return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
 
         self._parent = join([tree.parent for tree in trees]).clip(0) + self._roots[self._member]

@@ -39,8 +39,9 @@ def factorize(graph: Graph) -> Laplacian:
     arrays = (t.numpy(force=True) for t in (graph.head, graph.tail, graph.beside, graph.reach))
     threads, members = torch.get_num_threads(), len(graph.weight)
 
-    def member(*integers: Ints) -> Plan:
-        return plan(*integers, graph.ground, graph.border, graph.thickness, threads // members)
+    def member(head: Ints, tail: Ints, beside: Ints, reach: Ints) -> Plan:
+        shape = graph.ground, graph.border, graph.thickness
+        return plan(head, tail, beside, reach, *shape, threads // members)
 
     plans = in_threads(member, threads, *arrays)
     kind = RaggedLaplacian if host.holds(graph.weight) else PaddedLaplacian
