@@ -13,6 +13,7 @@ from linear_operator.utils.errors import NanError, NotPSDError
 from torch import Tensor
 
 from ._errors import require_finite
+from ._numbers import Clock
 
 # What an evaluation raises when its hyperparameters, not its data, are at fault.
 BAD_HYPERPARAMETERS = (NanError, NotPSDError)
@@ -102,6 +103,11 @@ def require_exact_gp(model: object) -> None:
         raise TypeError(f"Expected a gpytorch.models.ExactGP, but got {type(model).__name__}.")
     if model.train_inputs is None or model.train_targets is None or not model.train_targets.numel():
         raise ValueError("The model has no training data; give it some with `set_train_data`.")
+
+
+def clock(model: ExactGP) -> Clock | None:
+    """Return the clock of a model that was given datetimes."""
+    return getattr(model, "_clock", None)
 
 
 def prior(model: ExactGP) -> MultivariateNormal:

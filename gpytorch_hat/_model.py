@@ -14,8 +14,9 @@ from ._exact_gp import ExactNormal, spread
 from ._kernels.constraints import AffineInterval, LogInterval
 from ._kernels.hat import HatKernel
 from ._kernels.sum import SumKernel
+from ._numbers import Series, as_numbers, as_periods, find_clock
 from ._seasons import seasonal_kernels
-from ._series import Series, as_numbers, as_periods, clean_series
+from ._series import clean_series
 
 _LEAST_NOISE = 1e-10  # As a share of the targets' variance.
 _MOST_VARIANCE = 1e12
@@ -31,6 +32,7 @@ class HatGP(ExactGP):
     Args:
         x: Inputs of shape ``(n,)`` or ``(n, d)``, in any order: a tensor, array, list or Series.
             Datetimes are counted in seconds since 1970, in UTC if they have a time zone.
+            Queries must then have one too, and otherwise not.
         y: Targets of shape ``(n,)``.
         periods: The lengths of seasons, in the unit of ``x``; timedeltas if it holds datetimes.
             Each adds a scaled :class:`PeriodicHatKernel`, with a knot at every phase if the times
@@ -63,6 +65,7 @@ class HatGP(ExactGP):
         deviation = spread(targets)[0]
         variance = deviation.square()
         super().__init__(inputs, targets, _likelihood(known, variance))
+        self._clock = find_clock(x)
         self.mean_module = ConstantMean(
             constant_constraint=AffineInterval(targets.mean(), deviation)
         )
@@ -78,7 +81,7 @@ class HatGP(ExactGP):
 
     def __call__(self, x: Series, **kwargs: Any) -> MultivariateNormal:
         """Return the latent function's prior in training mode, and its posterior in eval mode."""
-        points, columns = as_numbers(x, "x"), self.train_inputs[0].size(-1)
+        points, columns = as_numbers(x, "x", self._clock), self.train_inputs[0].size(-1)
         if (points.size(-1) if points.dim() > 1 else 1) != columns:
             raise ValueError(
                 f"x must have shape (..., m, {columns}) like the training inputs, but has "

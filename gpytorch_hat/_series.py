@@ -1,54 +1,12 @@
-"""A series as people hold it, turned into float64 tensors."""
-
-from datetime import datetime, timedelta
-from typing import Any
+"""The rows of a series that carry information."""
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ._errors import require_finite
 from ._kernels.bounds import lengthscale_bound
-
-Series = Tensor | ArrayLike
-
-
-def as_numbers(values: Any, name: str) -> Tensor:
-    """Convert to float64. Times become seconds, counted from 1970, and missing values NaN."""
-    if isinstance(values, Tensor):
-        return torch.atleast_1d(values.double())
-    try:
-        kind = _kind(values)
-        if kind == "M":
-            values = np.asarray(values, dtype="datetime64[us]") - np.datetime64(0, "s")
-        if kind in "mM":
-            values = np.asarray(values) / np.timedelta64(1, "s")
-        return torch.from_numpy(np.array(values, dtype=np.float64, order="C", ndmin=1))
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"{name} must hold numbers or datetime64 values: {error}") from error
-
-
-def as_periods(periods: Any, x: Series) -> list[float]:
-    """Convert periods to the unit that ``as_numbers`` gives ``x``."""
-    items = list(periods) if np.ndim(periods) else [periods]
-    are_times = [isinstance(item, timedelta | np.timedelta64) for item in items]
-    if any(is_time != (_kind(x) in "mM") for is_time in are_times):
-        raise TypeError(
-            "periods must be timedeltas if x holds times, and numbers if it holds numbers."
-        )
-    return as_numbers(
-        np.array(items, "timedelta64[us]" if any(are_times) else float), "periods"
-    ).tolist()
-
-
-def _kind(values: Any) -> str:
-    """Return NumPy's letter for the kind of the values."""
-    if isinstance(values, Tensor):
-        return "f"
-    if isinstance(values[0] if isinstance(values, list | tuple) and values else values, datetime):
-        return "M"
-    return (values if hasattr(values, "dtype") else np.asarray(values)).dtype.kind
+from ._numbers import Series, as_numbers
 
 
 def clean_series(

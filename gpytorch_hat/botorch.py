@@ -26,7 +26,7 @@ from ._kernels.constraints import LogInterval
 from ._kernels.hat import HatKernel
 from ._kernels.rounded import RoundedHatKernel
 from ._kernels.strategy import ExactPredictionStrategy
-from ._operators.exact import broadcast
+from ._linalg.batches import broadcast
 from ._solvers.dense import DENSE_LIMIT
 
 __all__ = ["HatSingleTaskGP"]

@@ -13,16 +13,17 @@ import torch
 from gpytorch.kernels import Kernel
 from gpytorch.models import ExactGP
 from matplotlib.axes import Axes
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ._diagnostics.components import components as _components
 from ._diagnostics.monitor import DeformationMonitor
 from ._diagnostics.replica import replicate, training_copy
-from ._exact_gp import prior
+from ._exact_gp import clock, prior
 from ._fitting.profile import lengthscale_kernel, lml_profile
 from ._kernels.gaps import line_gaps
-from ._series import Series, as_numbers
+from ._numbers import Series, as_numbers
 
 __all__ = ["components", "history", "kernel_matrix", "posterior", "profile"]
 
@@ -48,7 +49,7 @@ def posterior(
         skip_outages: Likewise.
     """
     x, y = _observations(model)
-    grid = _grid(x, limits)
+    grid, day = _grid(model, x, limits), _unit(model)
     line = line_gaps(torch.from_numpy(x), skip_outages)
     shown = (x >= grid[0]) & (x <= grid[-1])
     if shown.sum() <= _COLUMNS:  # A narrow peak at an observation would fall between the points.
@@ -60,12 +61,19 @@ def posterior(
     ax = ax or _new_axes()
     if shown.sum() <= _DOTS:
         size = np.clip(60 / np.sqrt(1 + shown.sum()), 1, 5)
-        ax.plot(x[shown], y[shown], ".", color="0.25", markersize=size, label="observation")
+        ax.plot(x[shown] / day, y[shown], ".", color="0.25", markersize=size, label="observation")
     else:
-        counts, across, up = np.histogram2d(x[shown], y[shown], (_COLUMNS // 3, 200))
+        counts, across, up = np.histogram2d(x[shown] / day, y[shown], (_COLUMNS // 3, 200))
         density = np.ma.masked_equal(np.log1p(counts.T), 0)
         ax.pcolormesh(across, up, density, cmap="Greys", vmin=-1, rasterized=True)
-    _band(ax, grid, mean, after, "posterior mean", linewidth=1.3 if shown.sum() <= _DOTS else 0.6)
+    _band(
+        ax,
+        grid / day,
+        mean,
+        after,
+        "posterior mean",
+        linewidth=1.3 if shown.sum() <= _DOTS else 0.6,
+    )
 
     gap = np.searchsorted(line.points.numpy(), grid) - 1
     between = (gap >= 0) & (gap < len(line.points) - 1)
@@ -78,8 +86,8 @@ def posterior(
                 "linewidth": 0,
                 "zorder": 0,
             }
-            ax.fill_between(grid, 0, 1, where=where, color=color, label=label, **options)
-    ax.set_xlim(grid[0], grid[-1])
+            ax.fill_between(grid / day, 0, 1, where=where, color=color, label=label, **options)
+    _set_range(ax, model, grid)
     return _legend(ax)
 
 
@@ -87,7 +95,7 @@ def components(
     model: ExactGP, limits: Series | None = None, axes: Sequence[Axes] | None = None
 ) -> Sequence[Axes]:
     """Draw each term of a 1-D model's sum with its 95% band, on axes of its own."""
-    grid = _grid(_observations(model)[0], limits)
+    grid = _grid(model, _observations(model)[0], limits)
     terms = _components(model, grid).terms
     if axes is None:
         size = (8, 0.6 + 1.5 * len(terms))
@@ -96,14 +104,14 @@ def components(
     if len(axes) != len(terms):
         raise ValueError(f"The model has {len(terms)} terms, but got {len(axes)} axes.")
     for ax, term in zip(axes, terms, strict=True):
-        _band(ax, grid, _array(term.mean), _array(term.variance), None, linewidth=1)
+        _band(ax, grid / _unit(model), _array(term.mean), _array(term.variance), None, linewidth=1)
         name = type(term.kernel).__name__
         if hasattr(term.kernel, "period"):
             name += f", period {term.kernel.period:g}"
         if term.kernel.has_lengthscale:
             name += f", lengthscale {term.kernel.lengthscale.max():.3g}"
         ax.set_title(name, loc="left", fontsize="medium")
-        ax.set_xlim(grid[0], grid[-1])
+        _set_range(ax, model, grid)
     return axes
 
 
@@ -196,9 +204,23 @@ def _observations(model: ExactGP) -> tuple[np.ndarray, np.ndarray]:
     return _array(x), _array(y)
 
 
-def _grid(x: np.ndarray, limits: Series | None) -> np.ndarray:
-    first, last = (x.min(), x.max()) if limits is None else _array(as_numbers(limits, "limits"))
+def _grid(model: ExactGP, x: np.ndarray, limits: Series | None) -> np.ndarray:
+    first, last = (
+        (x.min(), x.max()) if limits is None else _array(as_numbers(limits, "limits", clock(model)))
+    )
     return np.linspace(first, last, _COLUMNS)
+
+
+def _unit(model: ExactGP) -> float:
+    """Matplotlib counts datetimes in days since 1970."""
+    return 86_400 if clock(model) else 1
+
+
+def _set_range(ax: Axes, model: ExactGP, grid: np.ndarray) -> None:
+    ax.set_xlim(*grid[[0, -1]] / _unit(model))
+    if times := clock(model):
+        ax.xaxis_date(times.zone)
+        ax.xaxis.set_major_formatter(ConciseDateFormatter(AutoDateLocator(times.zone), times.zone))
 
 
 def _band(

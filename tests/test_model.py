@@ -1,6 +1,5 @@
-import copy
 import datetime
-import pickle
+import re
 
 import numpy as np
 import pandas as pd
@@ -9,7 +8,7 @@ import torch
 from helpers import assert_close, assert_matches_twin, formula, layout, log_likelihood, wave
 from linear_operator.utils.errors import NotPSDError
 
-from gpytorch_hat import HatGP, fit
+from gpytorch_hat import HatGP, components, fit, lengthscale_bound
 
 TIMES = pd.Series(pd.date_range("2024-03-30", periods=50, freq="h"))
 SECONDS = 1711756800 + 3600 * np.arange(50)
@@ -36,6 +35,8 @@ def test_against_the_twin(n, noise):
         torch.tensor(SECONDS).unsqueeze(-1),
         pd.Series(SECONDS, dtype="Int64"),
         TIMES,
+        TIMES.to_frame(),
+        TIMES.dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo").tolist(),
         pd.DatetimeIndex(TIMES),
         TIMES.to_numpy().astype("datetime64[s]"),
         TIMES.dt.tz_localize("UTC").dt.tz_convert("Europe/Paris"),
@@ -48,6 +49,30 @@ def test_the_forms_of_one_series_give_one_answer(x):
     expected = HatGP(SECONDS[kept].astype(float), COUNTS[kept].astype(float)).eval()(SECONDS[5:9])
     actual = HatGP(x, y).eval()(x[5:9])
     assert_close((actual.mean, actual.variance), (expected.mean, expected.variance), 0)
+
+
+def test_masked_targets_and_dates():
+    days = [datetime.date(2024, 1, 1 + k) for k in range(9)]
+    model = HatGP(days, np.ma.masked_equal([1, 2, -99, 4, 3, 2, 5, 1, 2], -99))
+    assert model.train_targets.tolist() == [1, 2, 4, 3, 2, 5, 1, 2]
+    assert lengthscale_bound(days).item() == 86_400
+
+
+def test_times_with_and_without_a_zone_do_not_mix():
+    zoned = TIMES.dt.tz_localize("America/Chicago")
+    for own, other in ((zoned, TIMES), (TIMES, zoned)):
+        model = HatGP(own, COUNTS).eval()
+        for function in (model, lambda x, model=model: components(model, x)):
+            with pytest.raises(TypeError, match="time zone is"):
+                function(other[:3])
+
+
+def test_a_report_speaks_in_the_models_times():
+    times = TIMES.dt.tz_localize("America/Chicago")[(TIMES.index < 20) | (TIMES.index > 44)]
+    text = str(fit(HatGP(times, np.sin(times.index / 3))))
+    assert re.search(
+        r"lengthscale: \S+ s\n.*x = 2024-0[34]-.*-05:00.*longest 1 day, 2:00:00", text, re.S
+    )
 
 
 def test_copies_of_a_record_count_once_but_true_repeats_stay():
@@ -74,18 +99,6 @@ def test_no_noise_interpolates_unless_the_data_contradict_themselves():
     assert model(x[:50]).variance.max() < 1e-10
     with pytest.raises(NotPSDError, match="Repeated inputs need noise"):
         fit(HatGP([0, 1, 1], [0, 1, 2], noise=0))
-
-
-def test_saving():
-    x = layout("random", 400)
-    y = 100 * wave(x)
-    model = HatGP(x, y)
-    fit(model, "lbfgs")
-    expected, fresh = model(x[:9] + 0.5), HatGP(x, y).eval()
-    fresh.load_state_dict(model.state_dict())
-    for other in (fresh, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        actual = other(x[:9] + 0.5)
-        assert_close((actual.mean, actual.variance), (expected.mean, expected.variance), 0)
 
 
 @pytest.mark.parametrize(

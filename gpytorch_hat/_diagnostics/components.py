@@ -7,12 +7,11 @@ from gpytorch.kernels import Kernel
 from gpytorch.models import ExactGP
 from torch import Tensor
 
-from .._kernels.sum import split_terms
 from .._linalg.batches import block_size
+from .._numbers import Series
 from .._operators.pointwise import PointwiseOperator
 from .._operators.posterior import PosteriorLinearOperator
 from .._operators.terms import DotLinearOperator, KnottedLinearOperator
-from .._series import Series
 from .._solvers.structure import Features
 from .._solvers.system import System
 from .replica import replicate
@@ -62,14 +61,12 @@ def components(model: ExactGP, x: Series) -> Components:
         TypeError: If the model's ``forward`` does not return a kernel's own output.
     """
     with replicate(model) as replica:
-        strategy, prior_mean, asked = replica.exact_view(x)
+        strategy, prior_mean, asked, kernels = replica.exact_view(x)
         train, residual = strategy.training_data()
         system, weights = train.system(), strategy.weights(train, residual)
 
         originals = dict(zip(replica.model.modules(), model.modules(), strict=True))
         terms = []
-        lazy = replica.model.prediction_strategy.train_prior_dist.lazy_covariance_matrix
-        kernels = [kernel for kernel, _ in split_terms(lazy.kernel, [lazy.x1[..., :1, :]])]
         for k, (kernel, operator) in enumerate(zip(kernels, asked.terms, strict=True)):
             posterior = PosteriorLinearOperator(operator, train, term=k)
             mean = posterior.compact().cross()._matmul(weights).squeeze(-1)

@@ -8,10 +8,10 @@ from gpytorch.lazy import LazyEvaluatedKernelTensor
 from gpytorch.models import ExactGP
 from torch import Tensor
 
-from .._exact_gp import hyperparameters
+from .._exact_gp import clock, hyperparameters
 from .._kernels.gaps import line_gaps
 from .._kernels.hat import HatKernel
-from .._series import Series, as_numbers
+from .._numbers import Series, as_numbers
 from .replica import Replica, replicate
 from .report import DeformationReport, Status
 from .search import SAMPLE, Search, search_box, search_line
@@ -77,6 +77,7 @@ def deformation(
             outages=outages[k],
             threshold=threshold,
             hyperparameters=values,
+            _clock=clock(model),
         )
         reports.append(report)
     worst = max(reports, key=lambda report: (report.status != "ok", report.ratio))
@@ -103,7 +104,7 @@ def _boxes(replica: Replica, bounds: Series | None) -> Tensor:
     transform: Any = getattr(replica.model, "input_transform", None)
     box = torch.stack([x.amin(-2), x.amax(-2)], -2).double()
     if bounds is not None:
-        box = as_numbers(bounds, "bounds").to(x.device)
+        box = as_numbers(bounds, "bounds", clock(replica.model)).to(x.device)
         box = box.unsqueeze(-1) if box.dim() == 1 else box
         if (
             box.shape[-2:] != (2, x.size(-1))

@@ -8,7 +8,7 @@ from gpytorch.models import ExactGP
 from torch import Tensor
 
 from .._linalg.batches import block_size
-from .._series import Series
+from .._numbers import Series
 from .replica import replicate
 
 
@@ -39,7 +39,7 @@ def generalization_error(
     with replicate(model) as replica:
         if true_kernel is None:
             return replica.variances(x).posterior.squeeze(-1).clamp_min(0)
-        strategy, _, test = replica.exact_view(x)
+        strategy, _, test, _ = replica.exact_view(x)
         train, _ = strategy.training_data()
         system, inputs, queries = train.system(), replica.inputs[0], replica.complete(x)[0]
         noise = train.noise if true_noise is None else torch.as_tensor(true_noise).to(train.noise)

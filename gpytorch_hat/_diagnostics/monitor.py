@@ -8,7 +8,7 @@ from gpytorch.models import ExactGP
 
 from .._errors import DeformationWarning
 from .._exact_gp import BAD_HYPERPARAMETERS, require_exact_gp
-from .._series import Series
+from .._numbers import Series
 from .deformation import check_threshold, deformation
 from .report import DeformationReport
 

@@ -9,16 +9,17 @@ from typing import NamedTuple
 import torch
 from gpytorch import settings
 from gpytorch.distributions import MultivariateNormal
+from gpytorch.kernels import Kernel
 from gpytorch.lazy import LazyEvaluatedKernelTensor
 from gpytorch.models import ExactGP
 from torch import Tensor
 
 from .._errors import DeformationWarning
-from .._exact_gp import exact_settings, observed_rows, prior, require_exact_gp
+from .._exact_gp import clock, exact_settings, observed_rows, prior, require_exact_gp
 from .._kernels.strategy import ExactPredictionStrategy
 from .._kernels.sum import split_terms
+from .._numbers import Series, as_numbers
 from .._operators.pointwise import SumKernelOperator
-from .._series import Series, as_numbers
 
 _BLOCK = 1024  # Queries at a time for other kernels, whose test covariance is dense.
 
@@ -28,6 +29,15 @@ class Moments(NamedTuple):
 
     prior: Tensor
     posterior: Tensor
+
+
+class View(NamedTuple):
+    """An exact strategy for a model, its prior at some points, and the kernel of each term."""
+
+    strategy: ExactPredictionStrategy
+    mean: Tensor
+    covariance: SumKernelOperator
+    kernels: tuple[Kernel, ...]
 
 
 class Replica:
@@ -52,8 +62,8 @@ class Replica:
         with settings.prior_mode():
             return self._call(self.complete(x))
 
-    def exact_view(self, x: Series) -> tuple[ExactPredictionStrategy, Tensor, SumKernelOperator]:
-        """Return an exact strategy for any kernel, and the prior mean and covariance at ``x``."""
+    def exact_view(self, x: Series) -> View:
+        """Return the model as a sum of exact terms, whatever its kernel, with its prior at ``x``."""
         stock, test = self.model.prediction_strategy, self.prior(x)
         priors = stock.train_prior_dist, test
         if (
@@ -63,15 +73,15 @@ class Replica:
             raise TypeError(
                 "This needs a single-task model whose covariance is a plain `kernel(x)`."
             )
-        observed, asked = (
-            SumKernelOperator(*(term for _, term in split_terms(lazy.kernel, [lazy.x1])))
+        (kernels, observed), (_, asked) = (
+            zip(*split_terms(lazy.kernel, [lazy.x1]), strict=True)
             for lazy in (dist.lazy_covariance_matrix for dist in priors)
         )
-        train = MultivariateNormal(stock.train_prior_dist.mean, observed)
+        train = MultivariateNormal(stock.train_prior_dist.mean, SumKernelOperator(*observed))
         strategy = ExactPredictionStrategy(
             stock.train_inputs, train, stock.train_labels, stock.likelihood
         )
-        return strategy, test.mean, asked
+        return View(strategy, test.mean, SumKernelOperator(*asked), kernels)
 
     def means(self, x: Series | None = None) -> Moments:
         """Return the means at ``x``, or else at the training inputs."""
@@ -105,7 +115,7 @@ class Replica:
     def complete(self, x: Series) -> tuple[Tensor, ...]:
         """Add any further inputs of the model, such as a task index, from the nearest row."""
         first, *others = self.inputs
-        x = as_numbers(x, "x")
+        x = as_numbers(x, "x", clock(self.model))
         x = x.unsqueeze(-1) if x.dim() == 1 else x
         x = x.to(first.device, first.dtype if first.is_floating_point() else torch.float64)
         if not others:

@@ -1,9 +1,12 @@
 """The result of a check for deformation."""
 
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Literal
 
 from torch import Tensor
+
+from .._numbers import Clock
 
 Status = Literal["ok", "deformed", "completely_deformed", "underfit"]
 
@@ -52,6 +55,7 @@ class DeformationReport:
     hyperparameters: dict[str, Tensor] = field(repr=False, compare=False)
     step: int | None = None
     members: tuple["DeformationReport", ...] = field(default=(), repr=False)
+    _clock: Clock | None = field(default=None, repr=False)
 
     @property
     def margin(self) -> float:
@@ -62,6 +66,7 @@ class DeformationReport:
         many = isinstance(self.location, tuple)
         coordinates = self.location if isinstance(self.location, tuple) else (self.location,)
         place = ", ".join(f"{value:.{4 if many else 10}g}" for value in coordinates)
+        place = str(self._clock.time(coordinates[0])) if self._clock else place
         lines = [
             f"{self.status}: {_FINDINGS[self.status]}",
             f"  posterior / prior variance: at most {self.ratio:.3f}, at x = {place}",
@@ -70,7 +75,8 @@ class DeformationReport:
         ]
         if self.outages:
             longest = max(stop - start for start, stop in self.outages)
-            lines.append(f"  outages left out: {len(self.outages):,}, the longest {longest:.4g}")
+            length = timedelta(seconds=round(longest)) if self._clock else f"{longest:.4g}"
+            lines.append(f"  outages left out: {len(self.outages):,}, the longest {length}")
         if self.members:
             bad = sum(member.status != "ok" for member in self.members)
             lines.append(f"  this is the worst of {len(self.members)} members; {bad} are not ok")

@@ -13,7 +13,7 @@ from tqdm.auto import trange
 
 from .._diagnostics.replica import replicate
 from .._exact_gp import hyperparameters
-from .._series import Series
+from .._numbers import Series
 from .coordinates import Coordinates
 from .lengthscales import free_lengthscales, measure_kernels
 from .local import step_sizes

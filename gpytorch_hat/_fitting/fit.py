@@ -40,7 +40,9 @@ class FitResult:
         lines = [f"log likelihood: {self.log_likelihood:,.2f} nats"]
         for name, value in self.deformation.hyperparameters.items():
             if value.numel() <= 10:
-                lines.append(f"  {name}: {', '.join(f'{v:.4g}' for v in value.flatten().tolist())}")
+                unit = " s" if self.deformation._clock and name.endswith("lengthscale") else ""
+                numbers = ", ".join(f"{v:.4g}{unit}" for v in value.flatten().tolist())
+                lines.append(f"  {name}: {numbers}")
         if self.bound_binds:
             lines.append("  A lengthscale is on its bound: the likelihood alone would go past it.")
         if self.stopped:

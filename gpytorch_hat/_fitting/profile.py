@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._diagnostics.replica import training_copy
 from .._exact_gp import BAD_HYPERPARAMETERS, likelihood_terms
-from .._series import as_numbers
+from .._numbers import as_numbers
 from .local import lbfgs, step_sizes
 from .objective import Objective
 from .variances import settle

@@ -51,14 +51,14 @@ class Search:
             step = settle(objective, objective.best_point)
         if method == "adam":
             return adam(objective, step.point, _ADAM_STEPS, self._on_step)
-        step = self._climb(step, 50 * len(self._columns) or 100)
+        self._climb(step, 50 * len(self._columns) or 100)
         if self._columns:  # A peak may be a kink, where a run stalls before the variances are done.
-            self._climb(step, 20, hold_lengthscales=True)
+            self._climb(self._best(), 20, hold_lengthscales=True)
 
     def refine(self) -> None:
         """Climb briefly from the best point, after the model has changed under the objective."""
         self._objective.best_value.fill(-np.inf)
-        self._climb(balance(self._objective, self._objective.best_point), 20)
+        self._climb(self._best(), 20)
 
     def _scan(self) -> Step:
         objective, start = self._objective, self._objective.best_point.copy()
@@ -69,16 +69,16 @@ class Search:
                 start[:, column] = low + np.log(2)
         leaders = [settle(objective, start)]
         if objective.coordinates.is_variance.sum() > _FEW_VARIANCES:
-            leaders = [self._climb(leaders[0], 30, hold_lengthscales=True)]
+            self._climb(leaders[0], 30, hold_lengthscales=True)
+            leaders = [self._best()]
         for k, length in enumerate(self._lengthscales):
             scan = Scan(objective, length.column, length.lags)
             scan.run(leaders[0], length.low, length.high, self._cells(length))
             leaders, self._widths[:, k] = scan.leaders(_POLISHED), scan.width
-        step = self._climb(leaders[0], 15)
-        for leader in leaders[1:]:
-            if np.any(leader.hope > objective.best_value - _HOPELESS):
-                step = self._climb(leader, 15)
-        return step
+        for leader in leaders:
+            if leader is leaders[0] or np.any(leader.hope > objective.best_value - _HOPELESS):
+                self._climb(leader, 15)
+        return self._best()
 
     def _cells(self, length: Lengthscale) -> int:
         hats = sum(bool(other.lags) for other in self._lengthscales)
@@ -87,14 +87,15 @@ class Search:
         shares = hats if length.lags else len(self._columns) ** 2
         return max(_FEWEST_CELLS, _CELLS_SHARED // shares)
 
-    def _climb(self, origin: Step, evaluations: int, hold_lengthscales: bool = False) -> Step:
-        """Run L-BFGS, and return the best state so far."""
+    def _climb(self, origin: Step, evaluations: int, hold_lengthscales: bool = False) -> None:
         objective = self._objective
         sizes = step_sizes(objective, origin)
         sizes[:, self._columns] = 0 if hold_lengthscales else self._widths
         start = np.where(objective.coordinates.is_noise, origin.point, origin.restart)
         lbfgs(objective, start, sizes, evaluations, self._on_step)
-        return balance(objective, objective.best_point)
+
+    def _best(self) -> Step:
+        return balance(self._objective, self._objective.best_point)
 
 
 @contextlib.contextmanager

@@ -1,15 +1,23 @@
 """What the package's kernels have in common."""
 
+import warnings
 from abc import abstractmethod
 from typing import Any
 
 import torch
+from gpytorch import settings
 from gpytorch.kernels import Kernel
+from gpytorch.utils.warnings import NumericalWarning
 from linear_operator.operators import LinearOperator
 from torch import Tensor
 
 from .._operators.pointwise import KernelOperator
 from .strategy import ExactPredictionStrategy
+
+_MASKED = (
+    'Under `observation_nan_policy("mask")` GPyTorch estimates the likelihood by CG without asking '
+    "the kernel. For the exact one, leave out the rows whose target is NaN, as `fit` does."
+)
 
 
 class ExactKernel(Kernel):
@@ -33,6 +41,9 @@ class ExactKernel(Kernel):
         same = x1 is x2 or torch.equal(x1, x2)
         if same and self.training and not diag:
             self.observe(x1.detach())
+            masked = settings.observation_nan_policy.value() == "mask"
+            if masked and x1.size(-2) > settings.max_cholesky_size.value():
+                warnings.warn(_MASKED, NumericalWarning, stacklevel=2)
         # Equal tensors that are not one tensor still need their own gradients.
         apart = x1 is not x2 and (x1.requires_grad or x2.requires_grad)
         inputs = [x1] if same and not apart else [x1, x2]

@@ -166,8 +166,11 @@ class BoundedKernel(ExactKernel):
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
         # A raw value means nothing under another constraint, and GPyTorch would load it silently.
-        saved_with_interval = f"{prefix}raw_lengthscale_constraint.data_bound" in state_dict
-        if f"{prefix}raw_lengthscale" in state_dict and saved_with_interval != bool(self._interval):
+        own, name = self.raw_lengthscale_constraint, f"{prefix}raw_lengthscale_constraint."
+        upper = state_dict.get(f"{name}upper_bound", own.upper_bound)
+        saved = f"{name}data_bound" in state_dict, bool(upper.isfinite().all())
+        expected = self._interval is not None, bool(own.upper_bound.isfinite().all())
+        if f"{prefix}raw_lengthscale" in state_dict and saved != expected:
             raise RuntimeError(
                 f"{prefix}raw_lengthscale was saved under another constraint than this kernel's "
                 f"{self.raw_lengthscale_constraint}. Build the kernel with the same "

@@ -5,10 +5,10 @@ from typing import Literal, get_args
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 
 from .._errors import require_finite
+from .._numbers import Series, as_numbers
 from .gaps import Gaps, line_gaps, tree_gaps
 
 Rule = Literal["connected", "covered", "nearest"]
@@ -20,9 +20,13 @@ def check_rule(rule: str) -> None:
         raise ValueError(f"rule must be one of {get_args(Rule)}, but got {rule!r}.")
 
 
-def as_inputs(x: Tensor | ArrayLike) -> Tensor:
+def as_inputs(x: Series) -> Tensor:
     """Return finite inputs as a tensor of shape ``(*batch, n, d)``."""
-    x = x.detach() if isinstance(x, Tensor) else torch.from_numpy(np.array(x))
+    if not isinstance(x, Tensor):  # The dtype says how far rounding may have moved the inputs.
+        x = as_numbers(x, "x").to(
+            torch.float32 if getattr(x, "dtype", None) == np.float32 else torch.float64
+        )
+    x = x.detach()
     if x.dim() == 0 or x.numel() == 0:
         raise ValueError(f"x must have shape (n,) or (*batch, n, d), but has {tuple(x.shape)}.")
     require_finite(x, "x")
@@ -51,9 +55,7 @@ def _bound(gaps: Gaps, rule: Rule) -> Tensor:
     return largest / 2 if rule == "covered" else largest
 
 
-def lengthscale_bound(
-    x: Tensor | ArrayLike, rule: Rule = "connected", skip_outages: bool = True
-) -> Tensor:
+def lengthscale_bound(x: Series, rule: Rule = "connected", skip_outages: bool = True) -> Tensor:
     """Return the value that a hat's lengthscale must exceed on these inputs.
 
     With ``G`` the largest gap between consecutive distinct inputs, ``"connected"`` gives ``G``
@@ -65,7 +67,7 @@ def lengthscale_bound(
     own. That costs ``n^2 d``; one dimension costs a sort.
 
     Args:
-        x: Inputs of shape ``(n,)`` or ``(*batch, n, d)``, in any order.
+        x: Inputs of shape ``(n,)`` or ``(*batch, n, d)``, in any order. Datetimes count seconds.
         rule: One of the three above.
         skip_outages: Ignore each gap beyond ``Q3 + (ln m + 3)(Q3 - Q1)``, for ``m`` gaps with
             quartiles ``Q1`` and ``Q3``.
@@ -92,7 +94,7 @@ def lengthscale_bound(
 
 
 def margin_bound(
-    x: Tensor | ArrayLike, margin: float, noise_ratio: float = 0.0, skip_outages: bool = True
+    x: Series, margin: float, noise_ratio: float = 0.0, skip_outages: bool = True
 ) -> Tensor:
     r"""Return the lengthscale from which a 1-D hat keeps ``1 - posterior / prior`` at ``margin``.
 

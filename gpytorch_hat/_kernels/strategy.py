@@ -12,7 +12,8 @@ from linear_operator.utils.errors import NanError
 from torch import Tensor
 
 from .._errors import require_finite
-from .._operators.exact import NoisyLinearOperator, broadcast
+from .._linalg.batches import broadcast
+from .._operators.exact import NoisyLinearOperator
 from .._operators.memo import Memo
 from .._operators.posterior import PosteriorLinearOperator
 from .._operators.terms import PeriodicLinearOperator
@@ -44,7 +45,11 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
             # An acquisition function asks this thousands of times, and laziness would double the cost.
             row = cross.to_dense()
             explained = (row.mT * train.system().solve(row.mT)).sum(-2, keepdim=True)
-            variance = (prior.compact().to_dense() - explained).to(dtype).expand(*batch, 1, 1)
+            variance = (
+                (prior.compact()._diagonal().unsqueeze(-1) - explained)
+                .to(dtype)
+                .expand(*batch, 1, 1)
+            )
             return test_mean + (row @ weights).squeeze(-1).to(dtype), DenseLinearOperator(variance)
         mean = test_mean + cross._matmul(weights).squeeze(-1).to(dtype)
         if skipped:

@@ -13,6 +13,12 @@ def block_size(length: int) -> int:
     return max(1, _BLOCK // length)
 
 
+def broadcast(*shapes: torch.Size) -> torch.Size:
+    """Broadcast shapes; much quicker than torch's function when they are equal or empty."""
+    longest = max(shapes, key=len)
+    return longest if set(shapes) <= {longest, ()} else torch.broadcast_shapes(*shapes)
+
+
 def collapse(tensor: Tensor, batch_dims: int) -> Tensor:
     """Undo ``expand``: shrink each repeated batch dimension to size one."""
     for dim in range(batch_dims):
@@ -28,7 +34,7 @@ def fold(tensor: Tensor, batch: torch.Size) -> tuple[Tensor, Callable[[Tensor], 
     """
     if tensor.shape[:-2] == batch:
         return tensor, lambda result: result
-    full = torch.broadcast_shapes(tensor.shape[:-2], batch)
+    full = broadcast(tensor.shape[:-2], batch)
     own = (1,) * (len(full) - len(batch)) + tuple(batch)
     extra = tuple(dim for dim, size in enumerate(own) if size == 1)
     ends = tuple(range(-len(extra), 0))

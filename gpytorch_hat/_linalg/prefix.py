@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from .batches import broadcast
+
 
 def align(*tensors: Tensor) -> list[Tensor]:
     """Give all tensors the same number of batch dimensions."""
@@ -31,7 +33,7 @@ def rank(x: Tensor, values: Tensor, right: bool) -> Tensor:
     """Count the sorted ``x`` below each value, or with ``right`` at or below it."""
     if math.prod(x.shape[:-2]) == 1:
         return torch.searchsorted(x.flatten().contiguous(), values.contiguous(), right=right)
-    batch = torch.broadcast_shapes(x.shape[:-2], values.shape[:-2])
+    batch = broadcast(x.shape[:-2], values.shape[:-2])
     x, values = (t.squeeze(-1).expand(*batch, -1).contiguous() for t in (x, values))
     return torch.searchsorted(x, values, right=right).unsqueeze(-1)
 
@@ -40,7 +42,7 @@ def take(values: Tensor, index: Tensor) -> Tensor:
     """Pick the rows that a column of indices names."""
     if values.numel() == values.size(-2):  # Twice as quick for one column of one series.
         return values.flatten().index_select(0, index.flatten()).view_as(index)
-    batch = torch.broadcast_shapes(values.shape[:-2], index.shape[:-2])
+    batch = broadcast(values.shape[:-2], index.shape[:-2])
     return values.expand(*batch, -1, -1).gather(-2, index.expand(*batch, -1, values.size(-1)))
 
 

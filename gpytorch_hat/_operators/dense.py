@@ -34,6 +34,8 @@ class WendlandLinearOperator(PointwiseOperator):
 class RoundedHatLinearOperator(PointwiseOperator):
     """The product of rounded hats; ``parameter`` holds the lengthscales, then the rounding."""
 
+    is_correlation = True
+
     def _values(self, a: Tensor, b: Tensor, parameter: Tensor) -> Tensor:
         lengthscale, rounding = parameter[..., :-1], parameter[..., -1:]
         apart = (a - b).abs() / lengthscale

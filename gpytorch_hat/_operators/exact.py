@@ -12,7 +12,7 @@ from linear_operator.utils.warnings import PerformanceWarning
 from torch import Tensor
 
 from .._errors import require_finite, require_memory
-from .._linalg.batches import collapse
+from .._linalg.batches import broadcast, collapse
 from .._solvers.dense import DENSE_LIMIT, DenseFactor
 from .._solvers.sparse import SparseFactor
 from .._solvers.structure import Structure
@@ -220,8 +220,3 @@ class NoisyLinearOperator(ExactLinearOperator):
 def same_index(rows: Any, columns: Any) -> bool:
     """Whether two indices are the same slice."""
     return isinstance(rows, slice) and isinstance(columns, slice) and rows == columns
-
-
-def broadcast(*shapes: torch.Size) -> torch.Size:
-    """Broadcast shapes; much quicker than torch's function when they are all equal."""
-    return shapes[0] if len(set(shapes)) == 1 else torch.broadcast_shapes(*shapes)

@@ -10,10 +10,10 @@ from linear_operator.utils.errors import NanError
 from torch import Tensor
 
 from .._errors import require_finite
-from .._linalg.batches import block_size, collapse
+from .._linalg.batches import block_size, broadcast, collapse
 from .._solvers.dense import DENSE_LIMIT
 from .._solvers.structure import Structure, add_structures
-from .exact import ExactLinearOperator, broadcast, same_index
+from .exact import ExactLinearOperator, same_index
 
 _SMALL_PRODUCT = 2**16  # Entries up to which a dense product is the quickest.
 
@@ -30,6 +30,8 @@ class KernelOperator(ExactLinearOperator):
 
     def square(self) -> Self:
         """Return the covariance of this operator's rows with themselves."""
+        if self.is_symmetric:
+            return self
         return self.map_inputs(lambda own, _: [own.x1], self)
 
     def cross(self, other: "KernelOperator") -> Self:
@@ -61,6 +63,8 @@ class PointwiseOperator(KernelOperator):
         parameter: ``(*batch, 1, 1)`` or ``(*batch, 1, d)``; a subclass says what it means.
         inputs: The rows ``(*batch, m, d)``, then the columns ``(*batch, n, d)`` if they differ.
     """
+
+    is_correlation = False  # Whether `values(a, a)` is one.
 
     def __init__(self, scale: Tensor, parameter: Tensor, *inputs: Tensor, **options: Any) -> None:
         args = [scale, parameter, *inputs]
@@ -150,6 +154,8 @@ class PointwiseOperator(KernelOperator):
         return self._on(*reversed(self.inputs))
 
     def _diagonal(self) -> Tensor:
+        if self.is_symmetric and self.is_correlation:
+            return self.scale[..., 0].expand(self._shape[:-1]).contiguous()
         return self.scale[..., 0] * self._values(self.x1, self.x2, self.parameter).to(self.dtype)
 
     def _get_indices(self, row_index: Tensor, col_index: Tensor, *batch_indices: Any) -> Tensor:

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .._linalg.batches import block_size, fold
+from .._linalg.batches import block_size, broadcast, fold
 from .._solvers.dense import DENSE_LIMIT
 from .._solvers.sparse import SparseFactor
 from .._solvers.structure import Features
-from .exact import ExactLinearOperator, NoisyLinearOperator, broadcast
+from .exact import ExactLinearOperator, NoisyLinearOperator
 from .pointwise import KernelOperator
 from .terms import LowRankOperator
 
