@@ -1,4 +1,4 @@
-"""Train a batch of detectors, each with its own inputs and lengthscale, on a GPU if there is one."""
+"""Train a batch of detectors, each with its own inputs and lengthscale, on any device."""
 
 import argparse
 

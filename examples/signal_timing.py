@@ -86,8 +86,8 @@ if __name__ == "__main__":
         ax.fill_between(simulations, low, high, alpha=0.2, linewidth=0)
         winner = plans.flatten(0, 1)[delays.argmin()].round().int().tolist()
         print(
-            f"{surrogate.__name__}: median delay {middle[-1]:.1f} s ({low[-1]:.1f} to {high[-1]:.1f}); "
-            f"best {delays.min():.1f} s, with greens {winner[:3]} and offsets {winner[3:]}"
+            f"{surrogate.__name__}: median delay {middle[-1]:.1f} s, quartiles {low[-1]:.1f} and "
+            f"{high[-1]:.1f}; best {delays.min():.1f} s, greens {winner[:3]}, offsets {winner[3:]}"
         )
     ax.set(xlabel="simulations", ylabel="least mean delay, s (median, quartiles)")
     ax.legend(frameon=False)

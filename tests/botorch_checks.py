@@ -254,6 +254,15 @@ class TestHatSingleTaskGP:
         assert_close(posterior.mean, expected.mean[:, chosen])
         assert_close(posterior.variance, expected.variance[:, chosen])
 
+    def test_a_callback_gets_botorchs_arguments_from_the_scan(self):
+        calls = []
+        model = fitted(
+            ours(*data(320, 1)), optimizer_kwargs={"callback": lambda *args: calls.append(args)}
+        )
+        parameters, result = calls[-1]
+        assert len(parameters) == len(list(model.parameters()))
+        assert (result.step, result.fval <= calls[0][1].fval) == (len(calls), True)
+
     def test_another_kernel(self):
         x, y = data(15, 2)
         model = fitted(

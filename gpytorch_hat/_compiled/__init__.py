@@ -2,5 +2,5 @@
 
 ``simd`` and ``dense`` do arithmetic on small blocks, and ``band`` factorises a short hat with them.
 For any graph on a cylinder, ``dissection`` and ``fronts`` plan an elimination, ``sweeps`` carries
-it out, and ``laplacian`` joins the steps.
+it out, and ``schedule`` shares both among threads.
 """

@@ -117,7 +117,7 @@ def _fill(
     index: Ints,
     place: Ints,
 ) -> int:
-    """List a range of fronts, leaves first, from ``top``; return the new top, or -1 at ``limit``."""
+    """List some fronts, leaves first, from ``top``; return the new top, or -1 at ``limit``."""
     for f in range(stop - 1, first - 1, -1):
         size = 0
         for i in range(tree.edge_start[f], tree.edge_start[f + 1]):

@@ -63,7 +63,7 @@ class Replica:
             return self._call(self.complete(x))
 
     def exact_view(self, x: Series) -> View:
-        """Return the model as a sum of exact terms, whatever its kernel, with its prior at ``x``."""
+        """Return the model as a sum of exact terms, whatever its kernel, for points ``x``."""
         stock, test = self.model.prediction_strategy, self.prior(x)
         priors = stock.train_prior_dist, test
         if (

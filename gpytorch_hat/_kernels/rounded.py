@@ -17,7 +17,8 @@ class RoundedHatKernel(BoundedKernel):
 
     With :math:`a = |x - x'| / \ell` and :math:`(u)_+ = \max(0, u)`, each column contributes
 
-    .. math:: \frac{(1 - a)_+ + ((\rho - |1 - a|)_+^3 - 2 (\rho - a)_+^3) / (6 \rho^2)}{1 - \rho / 3}
+    .. math::
+        \frac{(1 - a)_+ + ((\rho - |1 - a|)_+^3 - 2 (\rho - a)_+^3) / (6 \rho^2)}{1 - \rho / 3}
 
     The ``rounding`` :math:`\rho` is learned. Near 0 this is :class:`HatKernel`, and at 1 the cubic
     B-spline. It always has two derivatives, so gradient methods converge on its posterior, where

@@ -42,7 +42,7 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
         cross = prior.compact().cross(train.prior.compact())
         skipped = settings.skip_posterior_variances.on()
         if prior.size(-1) == 1 and train.size(-1) <= DENSE_LIMIT and not skipped:
-            # An acquisition function asks this thousands of times, and laziness would double the cost.
+            # An acquisition function asks this thousands of times; laziness doubles the cost.
             row = cross.to_dense()
             explained = (row.mT * train.system().solve(row.mT)).sum(-2, keepdim=True)
             variance = (

@@ -2,5 +2,6 @@
 
 ``system`` differentiates any factor. ``dense`` makes one of a matrix and ``sparse`` of a
 ``structure``: by ``band`` for a short hat on the CPU, and otherwise by ``graph``, which rests on
-``edges``, ``weights``, ``variance`` and a Laplacian from ``ragged`` (CPU) or ``padded`` (GPU).
+``motions`` for its ``edges``, on ``weights`` and ``variance``, and on a ``laplacian``. Only the
+last differs by device: ``ragged`` serves the CPU, and ``padded``, with its ``groups``, a GPU.
 """

@@ -1,25 +1,11 @@
-"""The terms of a covariance as edges of a graph, for sorted inputs of shape ``(members, n)``.
+"""Batches of weighted graphs, and the lists of edges that they are put together from."""
 
-Each term is made of the increments of a Brownian motion ``W``, and has two graphs.
-
-In the *covariance* graph, node ``k`` is the gap before observation ``k`` and node ``n`` the ground.
-An increment that observations ``i`` to ``j - 1`` share is an edge ``(i, j)`` that weighs its
-variance. The Laplacian is then the covariance of the observations' first differences.
-
-In its dual, the *precision* graph, the nodes are values of ``W`` and an increment conducts one over
-its variance. The term's value at an input is the difference across a pair of nodes, its *chord*.
-"""
-
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._compiled.band import find_windows
-from .._linalg import host
-from .._linalg.hat import support_edge
-from .structure import Features, GraphTerm
+from .structure import Features
 
 # Stands for an infinite conductance; the elimination never subtracts, so it does no harm.
 SHORT_CIRCUIT = 1e100
@@ -59,123 +45,8 @@ class Graph(NamedTuple):
     thickness: float
 
 
-class Hat:
-    """``(W(x + l) - W(x)) / sqrt(l)``: observation ``k`` enters at ``x[k]`` and leaves ``l`` later.
-
-    Each of those ``2 n`` events starts an increment, which ends at the next.
-    """
-
-    def __init__(self, x: Tensor, length: Tensor, scale: Tensor, leads: bool) -> None:
-        left, self.reach = _windows(x.detach(), length.detach())
-        n, k, self.leads = x.size(1), indices(x), leads
-        self._other = torch.stack([left, self.reach], 1)
-        # Whether the next event is the following observation's, of the same kind.
-        self._follows = torch.ones_like(self._other, dtype=torch.bool)
-        torch.eq(self._other[..., 1:], self._other[..., :-1], out=self._follows[..., :-1])
-        self._follows[:, 0, -1] = False
-        self._next = torch.where(self._follows, (k + 1).clamp_max(n - 1), self._other)
-        self._scale, self._variance = (
-            scale,
-            _Increments.apply(x, length, scale, self._next, self._follows),
-        )
-        self._events = torch.stack([k, k + n])
-        self._beside = (
-            self._events if leads else torch.stack([k.expand_as(left), self.reach - 1], 1)
-        )
-        self.node_count, self.chord = 2 * n, (k, k + n)
-
-    def covariance(self) -> Edges:
-        return Edges(self._events[0] + 1, self._other, self._variance, self._beside)
-
-    def precision(self, unit: Tensor) -> Edges:
-        side = self._events - self._events[0]
-        tail = self._next + torch.where(self._follows, side, side.flip(0))
-        return Edges(self._events, tail, conductance(self._variance, unit[:, None]), self._beside)
-
-    def thickness(self) -> Tensor:
-        """Return how many observations the window holds, on average."""
-        return (self.reach - self._events[0]).double().mean(-1, keepdim=True)
-
-    def step_variance(self) -> Tensor:
-        """Return the variance that ``W`` gains from one observation to the next, roughly."""
-        return self._scale / self.thickness()
-
-
-class _Increments(torch.autograd.Function):
-    """The variance of each increment of a hat. Autograd's own rule takes five times the memory."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, length: Tensor, scale: Tensor, to: Tensor, follows: Tensor
-    ) -> Tensor:
-        # Lengths come from differences of inputs, since x + l would round.
-        apart = x.gather(1, to.flatten(1).long()).view_as(to).sub_(x[:, None]).div_(length[:, None])
-        crossing = (~follows).to(torch.int8)
-        crossing[:, 1].neg_()
-        variance = (apart + crossing).clamp_max_(1).mul_(scale[:, None])
-        ctx.save_for_backward(length, scale, to, apart, variance)
-        return variance
-
-    @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
-        length, scale, to, apart, variance = ctx.saved_tensors
-        by_apart, by_variance = (
-            (slope.flatten(1)[:, None] @ t.flatten(1)[..., None])[:, 0] for t in (apart, variance)
-        )
-        by_x = None
-        if ctx.needs_input_grad[0]:
-            by_x = (
-                (-slope.sum(1)).scatter_add_(1, to.flatten(1).long(), slope.flatten(1))
-                * scale
-                / length
-            )
-        return by_x, -by_apart * scale / length, by_variance / scale, None, None
-
-
-class Wiener:
-    """Brownian motion from an origin. Each step is shared by the observations beyond it."""
-
-    def __init__(self, x: Tensor, origin: Tensor, scale: Tensor) -> None:
-        self._k, self._before = indices(x), x < origin
-        inner = torch.where(
-            self._before,
-            torch.cat([x[:, 1:], origin], 1).minimum(origin),
-            torch.cat([origin, x[:, :-1]], 1),
-        )
-        inner = torch.where(~self._before & (inner < origin), origin, inner)
-        self._variance = scale * torch.where(self._before, inner - x, x - inner)
-        self.node_count = x.size(1) + 1
-        self.chord = self._before.sum(-1, keepdim=True).expand_as(x), self._k + ~self._before
-
-    def covariance(self) -> Edges:
-        k, before = self._k, self._before
-        return Edges(k * ~before, torch.where(before, k + 1, len(k)), self._variance, k)
-
-    def precision(self, unit: Tensor) -> Edges:
-        return Edges(self._k, self._k + 1, conductance(self._variance, unit), self._k)
-
-    def thickness(self) -> Tensor:
-        return torch.zeros_like(self._variance[:, :1])
-
-    def step_variance(self) -> Tensor:
-        return self._variance[:, 1:].mean(-1, keepdim=True)
-
-
-def motions(terms: Sequence[GraphTerm]) -> list[Hat | Wiener]:
-    """Lay out each term. The longest hat leads: its sweep shapes the dissection."""
-    hats = [term for term in terms if term.kind == "hat"]
-    if len(hats) > 1:
-        hats = [max(hats, key=lambda term: term.parameter.detach().log().sum().item())]
-    return [
-        Hat(term.x, term.parameter[:, None], term.scale[:, None], leads=term is hats[0])
-        if term.kind == "hat"
-        else Wiener(term.x, term.parameter[:, None], term.scale[:, None])
-        for term in terms
-    ]
-
-
 def border_edges(features: Features, chord: Pair, ground: int) -> Edges:
-    """Return edges that hold row ``k`` of ``U`` at one end of its chord, and negated at the other."""
+    """Return edges that hold row ``k`` of ``U`` at one end of a chord, negated at the other."""
     weight = torch.stack([features.values, -features.values], 1)
     head = torch.stack(chord, -2).unsqueeze(-1)
     return Edges(
@@ -184,7 +55,7 @@ def border_edges(features: Features, chord: Pair, ground: int) -> Edges:
 
 
 def assemble(
-    parts: list[Edges], terms: list[Hat | Wiener], n: int, ground: int, border: int
+    parts: list[Edges], reach: Tensor, thickness: float, ground: int, border: int
 ) -> Graph:
     """Put edges end to end in one graph."""
     weight = torch.cat([part.weight.flatten(1) for part in parts], 1)
@@ -192,9 +63,6 @@ def assemble(
     for part, *targets in zip(parts, *(split(whole, parts) for whole in table), strict=True):
         for target, values in zip(targets, (part.head, part.tail, part.beside), strict=True):
             target.copy_(values)
-    lead = next((term for term in terms if isinstance(term, Hat) and term.leads), None)
-    reach = lead.reach if lead else (indices(weight[:, :n]) + 1).repeat(len(weight), 1)
-    thickness = 1 + sum(term.thickness().mean().item() for term in terms if term is not lead)
     return Graph(head, tail, weight, beside, reach, ground, border, thickness)
 
 
@@ -212,18 +80,3 @@ def indices(rows: Tensor) -> Tensor:
 def conductance(variance: Tensor, unit: Tensor) -> Tensor:
     """Return one over a variance that is measured in ``unit``."""
     return (unit / variance).clamp_max(SHORT_CIRCUIT)
-
-
-def _windows(x: Tensor, length: Tensor) -> Pair:
-    """Count the inputs before each one's support, and those before its end."""
-    x = x.contiguous()
-    if host.holds(x):
-        left, reach = torch.empty(2, *x.shape, dtype=torch.int32)
-        for member in zip(
-            x.numpy(), length[:, 0].tolist(), left.numpy(), reach.numpy(), strict=True
-        ):
-            find_windows(*member)
-        return left, reach
-    reach = torch.searchsorted(x, support_edge(x, length), right=True, out_int32=True)
-    k = indices(x).repeat(len(x), 1)
-    return torch.searchsorted(reach, k, right=True, out_int32=True), reach

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from .._linalg import host
-from .edges import Edges, assemble, border_edges, indices, motions
+from .edges import Edges, assemble, border_edges, indices
 from .laplacian import factorize
+from .motions import motions, sweep_shape
 from .structure import Features, Structure
 from .variance import can_sweep, posterior_variances
 from .weights import WeightPosterior
@@ -29,7 +30,7 @@ class GraphSolver:
             k, laid_out = indices(noise), motions(terms)
             parts = [Edges(k, k + 1, self._leaves[0], k), *(term.covariance() for term in laid_out)]
             parts += [border_edges(features, (k, k + 1), self._n)] if features.rank else []
-            self._graph = assemble(parts, laid_out, self._n, self._n, features.rank)
+            self._graph = assemble(parts, *sweep_shape(laid_out, noise), self._n, features.rank)
         self._ordinary = self._graph.weight.size(1) - 2 * features.columns[0].numel()
         self._laplacian = factorize(self._graph)
         self._weights = WeightPosterior(structure.features.covariance, self._laplacian.gram)

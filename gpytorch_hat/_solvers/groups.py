@@ -99,16 +99,17 @@ class Forest:
         side, member = most_kept + max(most_pivots, 1), self._member[boxes]
         origins = offset + side**2 * np.arange(len(boxes))
         self._places[:, boxes] = np.broadcast_arrays(origins, side, most_kept, counts[0])
-        table = [
-            *(self._start[boxes], self._passive[boxes], member * self._node_count, origins),
-            *(self._first_edge[boxes] + member * self._edge_count, member * self._edge_count),
-            *counts,
-            *self._places[:, self._parent[boxes]],
+        first_node, first_edge = member * self._node_count, member * self._edge_count
+        # A column for each fact about a front, in one transfer.
+        own = self._start[boxes], self._passive[boxes], self._first_edge[boxes], origins
+        table = np.stack(
+            [*counts, *own, first_node, first_edge, *self._places[:, self._parent[boxes]]]
+        )
+        columns = self._send(table).unsqueeze(-1)
+        kept, pivots, edges, start, passive, edge_start, origin, node_offset, edge_offset = columns[
+            :9
         ]
-        start, passive, first_node, origin, first_edge, edge_offset, *rest = self._send(
-            np.stack(table)
-        )[..., None]
-        kept, pivots, edges, parent_origin, parent_side, parent_most, parent_kept = rest
+        parent_origin, parent_side, parent_most, parent_kept = columns[9:]
         members, steps = len(self._roots), torch.arange(max(side, most_edges), device=self._device)
 
         def read(array: Tensor, first: Tensor, count: Tensor, width: int) -> tuple[Tensor, Tensor]:
@@ -117,16 +118,15 @@ class Forest:
 
         def nodes(first: Tensor, count: Tensor, width: int) -> tuple[Tensor, Tensor]:
             found, is_real = read(self._nodes, first, count, width)
-            return torch.where(is_real, found + first_node, members * self._node_count), is_real
+            return torch.where(is_real, found + node_offset, members * self._node_count), is_real
 
         kept_nodes, is_kept = nodes(start, kept, most_kept)
         pivot_nodes, is_pivot = nodes(start + kept, pivots, side - most_kept)
         slot = read(self._slot, start, kept, most_kept)[0] * is_kept
         slot = slot + (slot >= parent_kept) * (parent_most - parent_kept)
-        listed, is_edge = read(self._edges, first_edge, edges, most_edges)
-        ends = (
-            read(self._corners.view(-1, 2), first_edge, edges, most_edges)[0] * is_edge[..., None]
-        )
+        listed, is_edge = read(self._edges, edge_offset + edge_start, edges, most_edges)
+        ends, _ = read(self._corners.view(-1, 2), edge_offset + edge_start, edges, most_edges)
+        ends = ends * is_edge.unsqueeze(-1)
         a, b = (end + (end >= kept) * (most_kept - kept) for end in ends.unbind(2))
         return Group(
             shape=(len(boxes), side, side),

@@ -35,7 +35,7 @@ class Laplacian(Protocol):
 
 
 def factorize(graph: Graph) -> Laplacian:
-    """Plan the elimination on the host, from the graph's integers, and do it where the weights are."""
+    """Plan the elimination on the host, from integers alone, and do it where the weights are."""
     arrays = (t.numpy(force=True) for t in (graph.head, graph.tail, graph.beside, graph.reach))
     threads, members = torch.get_num_threads(), len(graph.weight)
 

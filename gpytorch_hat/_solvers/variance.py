@@ -9,8 +9,9 @@ import itertools
 import torch
 from torch import Tensor
 
-from .edges import Edges, Pair, assemble, border_edges, conductance, indices, motions, split
+from .edges import Edges, Pair, assemble, border_edges, conductance, indices, split
 from .laplacian import factorize
+from .motions import motions, sweep_shape
 from .structure import Features, Structure
 
 _LEAST_PASS = 1_000_000  # Queries at a time, or as many as there are observations.
@@ -100,7 +101,7 @@ def _sweep(structure: Structure, noise: Tensor, only: int | None) -> Tensor:
             Edges(ends[:, :1], ends[:, 1:], torch.ones_like(trust[:, 1 : len(terms)]), middle)
         )
 
-    graph = assemble(parts, terms, len(k), nodes - 1, features.rank)
+    graph = assemble(parts, *sweep_shape(terms, noise), nodes - 1, features.rank)
     found = iter(split(factorize(graph).resistances(-features.covariance / unit[..., None]), parts))
     alone = [next(found) for _ in squares]
     if only is not None:

@@ -1,38 +1,30 @@
-"""A surrogate for Bayesian optimisation. This module needs BoTorch (the ``botorch`` extra)."""
+"""``SingleTaskGP`` with this package's defaults and fast paths."""
 
-import math
-from functools import partial
+import itertools
 from typing import Any
 from warnings import WarningMessage
 
 import torch
 from botorch.fit import DEFAULT_WARNING_HANDLER, _fit_fallback
 from botorch.models import SingleTaskGP
+from botorch.optim.core import OptimizationResult, OptimizationStatus
 from botorch.utils.types import DEFAULT
 from gpytorch import settings
 from gpytorch.distributions import MultivariateNormal
-from gpytorch.kernels import Kernel, ScaleKernel
-from gpytorch.likelihoods import GaussianLikelihood, Likelihood
+from gpytorch.kernels import Kernel
+from gpytorch.likelihoods import Likelihood
 from gpytorch.means import Mean
-from gpytorch.mlls import MarginalLogLikelihood
-from gpytorch.module import Module
-from gpytorch.priors import NormalPrior
+from gpytorch.mlls import ExactMarginalLogLikelihood, MarginalLogLikelihood
 from torch import Tensor
 
-from ._exact_gp import ExactNormal
-from ._fitting.fit import fit
-from ._kernels.bounded import Extent
-from ._kernels.constraints import LogInterval
-from ._kernels.hat import HatKernel
-from ._kernels.rounded import RoundedHatKernel
-from ._kernels.strategy import ExactPredictionStrategy
-from ._linalg.batches import broadcast
-from ._solvers.dense import DENSE_LIMIT
-
-__all__ = ["HatSingleTaskGP"]
+from .._exact_gp import ExactNormal
+from .._fitting.fit import fit
+from .._kernels.hat import HatKernel
+from .._kernels.strategy import ExactPredictionStrategy
+from .._linalg.batches import broadcast
+from ._defaults import default_kernel, default_likelihood
 
 _FIT_TOLERANCE = 1e-4  # The relative gain in an iteration at which fitting stops.
-_LEAST_SPAN = 0.01  # Inputs that span less of the unit cube are in a unit of their own.
 
 
 class HatSingleTaskGP(SingleTaskGP):
@@ -46,7 +38,9 @@ class HatSingleTaskGP(SingleTaskGP):
     :class:`~gpytorch_hat.HatKernel` on its sparse solver, and ``fit_gpytorch_mll`` searches its
     lengthscale by :func:`~gpytorch_hat.fit`.
 
-    The arguments are those of ``SingleTaskGP``.
+    The arguments are those of ``SingleTaskGP``: ``train_X`` is ``(*batch, n, d)``, and ``train_Y``
+    and any ``train_Yvar`` are ``(*batch, n, m)``. A likelihood costs :math:`n^3` in several
+    dimensions.
     """
 
     def __init__(
@@ -62,12 +56,13 @@ class HatSingleTaskGP(SingleTaskGP):
     ) -> None:
         batch = self.get_batch_dimensions(train_X, train_Y)[1]
         if likelihood is None and train_Yvar is None:
-            likelihood = _likelihood(batch)
+            likelihood = default_likelihood(batch)
         own_kernel = covar_module is None
         if own_kernel:
             with torch.no_grad():
-                n, d = self.transform_inputs(train_X, input_transform).shape[-2:]
-            covar_module = _kernel(n, d, batch)
+                covar_module = default_kernel(
+                    self.transform_inputs(train_X, input_transform), batch
+                )
         super().__init__(
             train_X,
             train_Y,
@@ -124,68 +119,25 @@ class HatSingleTaskGP(SingleTaskGP):
         """Fit the hyperparameters; ``fit_gpytorch_mll`` calls this."""
         options = dict(optimizer_kwargs or {})
         is_stock = not any(kwargs.get(name) for name in ("optimizer", "closure"))
-        if self._scans and is_stock and set(options) <= {"callback"}:
-            fit(self, callback=options.get("callback"), progress=False)
-            return mll.eval()
+        is_plain = type(mll) is ExactMarginalLogLikelihood and set(options) <= {"callback"}
+        if self._scans and is_stock and is_plain:
+            return self._scan(mll, options.get("callback"))
         if is_stock and not options.get("options"):  # BoTorch's batched L-BFGS-B also has `factr`.
             batched = {"factr": None} if self._aug_batch_shape.numel() > 1 else {}
             options["options"] = {"ftol": _FIT_TOLERANCE, **batched}
         kwargs.setdefault("warning_handler", _accept_kinks)
         return _fit_fallback(mll, optimizer_kwargs=options, **kwargs)
 
+    def _scan(self, mll: MarginalLogLikelihood, callback: Any) -> MarginalLogLikelihood:
+        steps = itertools.count(1)
 
-class _CubeKernel(RoundedHatKernel):
-    """Bounds its lengthscales for a search of the unit cube, if the inputs lie in it."""
+        def report(_: object) -> None:
+            loss = self.compute_custom_loss(mll).sum().item()
+            result = OptimizationResult(next(steps), loss, OptimizationStatus.RUNNING)
+            callback(dict(mll.named_parameters()), result)
 
-    def _gap_points(self, x: Tensor) -> Tensor:
-        low, high = x.amin(-2, keepdim=True), x.amax(-2, keepdim=True)
-        span = high - low
-        in_cube = (low >= 0) & (high <= 1) & ((span >= _LEAST_SPAN) | (span == 0))
-        return torch.cat([x, low * ~in_cube, torch.where(in_cube, 1, high)], -2)
-
-    def _extent(self, x: Tensor, bound: Tensor) -> Extent:
-        bound, span, _ = super()._extent(x, bound)
-        return Extent(bound, span, torch.maximum(0.8 * x.size(-1) * span, 1.5 * bound))
-
-
-def _kernel(n: int, d: int, batch: torch.Size) -> ScaleKernel:
-    if d == 1 and n > DENSE_LIMIT:
-        base = HatKernel(batch_shape=batch)
-    else:
-        base = _CubeKernel(ard_num_dims=d, batch_shape=batch, skip_outages=False)
-        _add_prior(base, "raw_lengthscale", 1.2)
-        _add_prior(base, "raw_rounding", 1.5)
-    kernel = ScaleKernel(base, outputscale_constraint=_interval(1e-6, 1, 1e4), batch_shape=batch)
-    _add_prior(kernel, "raw_outputscale", 1.0)
-    return kernel
-
-
-def _likelihood(batch: torch.Size) -> GaussianLikelihood:
-    likelihood = GaussianLikelihood(
-        noise_constraint=_interval(1e-8, math.exp(-10), 1e4), batch_shape=batch
-    )
-    _add_prior(likelihood.noise_covar, "raw_noise", 4.0)
-    return likelihood
-
-
-def _interval(lower: float, start: float, upper: float) -> LogInterval:
-    return LogInterval(*torch.tensor([lower, upper, start], dtype=torch.float64))
-
-
-def _add_prior(module: Module, raw: str, deviation: float) -> None:
-    """Centre a parameter on its start. Its raw value is its logarithm, near enough."""
-    # GPyTorch's own closures for a name cannot be pickled.
-    module.register_prior(
-        f"{raw}_prior", NormalPrior(0.0, deviation), partial(_get, raw), partial(_set, raw)
-    )
-
-
-def _get(raw: str, module: Module) -> Tensor:
-    return getattr(module, raw)
-
-
-def _set(raw: str, module: Module, value: Tensor) -> None:
-    module.initialize(**{raw: value})
+        fit(self, callback=None if callback is None else report, progress=False)
+        return mll.eval()
 
 
 def _accept_kinks(warning: WarningMessage) -> bool:

@@ -1,0 +1,5 @@
+"""A surrogate for Bayesian optimisation. This needs BoTorch (the ``botorch`` extra)."""
+
+from ._model import HatSingleTaskGP
+
+__all__ = ["HatSingleTaskGP"]

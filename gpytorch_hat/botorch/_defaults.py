@@ -1,0 +1,78 @@
+"""The surrogate's kernel, likelihood and priors, for standardised outcomes."""
+
+import math
+from functools import partial
+
+import torch
+from gpytorch.kernels import ScaleKernel
+from gpytorch.likelihoods import GaussianLikelihood
+from gpytorch.module import Module
+from gpytorch.priors import NormalPrior
+from torch import Tensor
+
+from .._kernels.bounded import Extent
+from .._kernels.constraints import LogInterval
+from .._kernels.hat import HatKernel
+from .._kernels.rounded import RoundedHatKernel
+from .._solvers.dense import DENSE_LIMIT
+
+_LEAST_SPAN = 0.01  # Inputs that span less of the unit cube are in a unit of their own.
+
+
+class _CubeKernel(RoundedHatKernel):
+    """Bounds its lengthscales for a search of the unit cube, if the inputs lie in it."""
+
+    def _gap_points(self, x: Tensor) -> Tensor:
+        low, high = x.amin(-2, keepdim=True), x.amax(-2, keepdim=True)
+        span = high - low
+        in_cube = (low >= 0) & (high <= 1) & ((span >= _LEAST_SPAN) | (span == 0))
+        return torch.cat([x, low * ~in_cube, torch.where(in_cube, 1, high)], -2)
+
+    def _extent(self, x: Tensor, bound: Tensor) -> Extent:
+        bound, span, _ = super()._extent(x, bound)
+        return Extent(bound, span, torch.maximum(0.8 * x.size(-1) * span, 1.5 * bound))
+
+
+def default_kernel(x: Tensor, batch: torch.Size) -> ScaleKernel:
+    """Return the kernel for transformed inputs; ``batch`` may end with a dimension of outputs."""
+    n, d = x.shape[-2:]
+    if d == 1 and n > DENSE_LIMIT:
+        base = HatKernel(batch_shape=batch)
+    else:
+        base = _CubeKernel(ard_num_dims=d, batch_shape=batch, skip_outages=False)
+        # The priors are centred on the start, so it must be fixed before a retry draws from them.
+        base.observe(x.unsqueeze(-3) if len(batch) > x.dim() - 2 else x)
+        _add_prior(base, "raw_lengthscale", 1.2)
+        _add_prior(base, "raw_rounding", 1.5)
+    kernel = ScaleKernel(base, outputscale_constraint=_interval(1e-6, 1, 1e4), batch_shape=batch)
+    _add_prior(kernel, "raw_outputscale", 1.0)
+    return kernel
+
+
+def default_likelihood(batch: torch.Size) -> GaussianLikelihood:
+    """Return a likelihood that can tell a deterministic objective from a noisy one."""
+    likelihood = GaussianLikelihood(
+        noise_constraint=_interval(1e-8, math.exp(-10), 1e4), batch_shape=batch
+    )
+    _add_prior(likelihood.noise_covar, "raw_noise", 4.0)
+    return likelihood
+
+
+def _interval(lower: float, start: float, upper: float) -> LogInterval:
+    return LogInterval(*torch.tensor([lower, upper, start], dtype=torch.float64))
+
+
+def _add_prior(module: Module, raw: str, deviation: float) -> None:
+    """Centre a parameter on its start. Its raw value is its logarithm, near enough."""
+    # GPyTorch's own closures for a name cannot be pickled.
+    module.register_prior(
+        f"{raw}_prior", NormalPrior(0.0, deviation), partial(_get, raw), partial(_set, raw)
+    )
+
+
+def _get(raw: str, module: Module) -> Tensor:
+    return getattr(module, raw)
+
+
+def _set(raw: str, module: Module, value: Tensor) -> None:
+    module.initialize(**{raw: value})
