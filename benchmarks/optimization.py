@@ -3,6 +3,8 @@
 import argparse
 import time
 import warnings
+from functools import partial
+from multiprocessing import get_context
 
 import numpy as np
 import torch
@@ -16,7 +18,6 @@ from gpytorch import ExactMarginalLogLikelihood
 from objectives import REPORTED, TUNING
 from scipy import stats
 
-from gpytorch_hat import HatKernel
 from gpytorch_hat.botorch import HatSingleTaskGP
 
 FLOOR = 1e-5  # Regret counts down to this share of the initial design's median.
@@ -29,7 +30,6 @@ MODELS = {
     "RBF": lambda x, y: HatSingleTaskGP(
         x, y, covar_module=get_covar_module_with_dim_scaled_prior(x.size(-1))
     ),
-    "plain": lambda x, y: SingleTaskGP(x, y, covar_module=HatKernel(ard_num_dims=x.size(-1))),
 }
 
 
@@ -52,6 +52,14 @@ def optimize(objective, surrogate, seed):
         fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model))
         acquisition = LogExpectedImprovement(model, y.max())
         x = torch.cat([x, optimize_acqf(acquisition, cube, 1, 10, 512)[0]])
+
+
+def compare(tuning, kind, name, models, seed):
+    """Run the models one after another, so that they meet the same load."""
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)  # Quicker for every model at this size.
+    objective = (TUNING if tuning else REPORTED)[kind][name](seed)
+    return [optimize(objective, MODELS[model], seed) for model in models]
 
 
 def ratio(logs):
@@ -80,15 +88,15 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--models", nargs="+", default=["ours", "RBF", "Sobol"], choices=MODELS)
     parser.add_argument("--tuning", action="store_true", help="use the other objectives")
+    parser.add_argument("--jobs", type=int, default=1, help="processes, one for each core")
     options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    torch.set_num_threads(1)  # Quicker for every model at this size.
-    models = [MODELS[name] for name in ("default", *options.models)]
+    models = "default", *options.models
     header("objective", "d", "default's regret", *options.models, f"time of {options.models[0]}")
-    for kind, builders in (TUNING if options.tuning else REPORTED).items():
-        results = []
-        for name, build in builders.items():
-            seeds = range(options.seeds)
-            results.append([[optimize(build(s), model, s) for model in models] for s in seeds])
-            report(name, build(0).dimensions, np.array(results[-1:]))
-        report(f"**all {kind}**", "", np.array(results))
+    with get_context("spawn").Pool(options.jobs) as pool:
+        for kind, builders in (TUNING if options.tuning else REPORTED).items():
+            results = []
+            for name, build in builders.items():
+                run = partial(compare, options.tuning, kind, name, models)
+                results.append(pool.map(run, range(options.seeds), 1))
+                report(name, build(0).dimensions, np.array(results[-1:]))
+            report(f"**all {kind}**", "", np.array(results))
