@@ -19,7 +19,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from linear_operator.utils.errors import NanError, NotPSDError
 
-from gpytorch_hat import HatKernel
+from gpytorch_hat import HatGP, HatKernel
 
 SIZES = [40, 900]  # One for the dense solver, one for the sparse.
 
@@ -222,6 +222,33 @@ def test_missing_targets(n, policy):
     assert_close(posterior.variance, covariance.diagonal())
     with pytest.raises(ValueError, match=r"targets must be finite.*index \(8,\)"):
         model(queries)
+
+
+@pytest.mark.parametrize("lengthscale", [5.0, 200.0])
+def test_inference_mode(lengthscale):
+    x = layout("unsorted", 900)
+    model, queries = make(x, wave(x), lengthscale), around(x)
+    twin = Twin(model)
+    with torch.inference_mode():
+        assert_close(log_likelihood(model), twin.log_likelihood())
+        assert_close(model.eval()(queries).variance, twin.posterior(queries)[1].diagonal())
+
+
+def test_one_sample_at_a_noiseless_observation():
+    x = layout("random", 60)
+    model = HatGP(x, wave(x), noise=0).eval()
+    assert_close(model(x[:, None, None]).sample()[:, 0], model.train_targets, 1e-6)
+
+
+@pytest.mark.parametrize("gap", [1e-3, 1e-7, 1e-11])
+def test_a_short_hat_keeps_its_digits_at_near_repeats_without_noise(gap):
+    """The pairs are independent, so the determinant has a closed form."""
+    x = 10 * layout("grid", 400)
+    x = torch.cat([x, x + gap])
+    kernel = HatKernel().double().eval()
+    kernel.lengthscale = 2.0
+    share = (x[400:] - x[:400]) / kernel.lengthscale.item()
+    assert_close(kernel(x).evaluate_kernel().logdet(), (share * (2 - share)).log().sum(), 1e-11)
 
 
 def test_skipping_the_variance():

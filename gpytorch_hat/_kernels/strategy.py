@@ -47,6 +47,7 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
             explained = (row.mT * train.system().solve(row.mT)).sum(-2, keepdim=True)
             variance = (
                 (prior.compact()._diagonal().unsqueeze(-1) - explained)
+                .clamp_min(0)
                 .to(dtype)
                 .expand(*batch, 1, 1)
             )

@@ -24,7 +24,8 @@ class GraphSolver:
 
     def __init__(self, structure: Structure, noise: Tensor) -> None:
         self._structure, self._noise, self._n = structure, noise, noise.size(1)
-        with torch.enable_grad():  # Autograd carries derivatives from the weights to the sources.
+        # Autograd carries derivatives from the weights to the sources.
+        with torch.set_grad_enabled(not torch.is_inference_mode_enabled()):
             self._leaves = [source.detach().requires_grad_() for source in structure.sources(noise)]
             terms, features = structure.rebuild(structure.features.columns, self._leaves[1:])
             k, laid_out = indices(noise), motions(terms)
