@@ -11,4 +11,5 @@ autodoc_inherit_docstrings = False
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
 napoleon_use_ivar = True
-nitpick_ignore_regex = [("py:exc", r"\w+Error")]  # Python's and linear_operator's.
+# Names from other packages are not linked, so that the build needs no network.
+nitpick_ignore_regex = [("py:exc", r"\w+Error"), ("py:class", r"(gpy)?torch\..*")]
