@@ -69,7 +69,7 @@ def fit(
     Args:
         model: Any ``ExactGP``.
         method: ``"scan"`` searches each bounded lengthscale over its whole range and polishes
-            the best peaks, for 150 to 350 training steps. ``"lbfgs"`` and ``"adam"`` climb
+            the best peaks, in 150 to 350 evaluations. ``"lbfgs"`` and ``"adam"`` climb
             from the present lengthscale to the nearest peak.
         callback: Called with the model after each step of L-BFGS or Adam, which ``"scan"``
             uses to polish. If it returns ``True`` the search stops.
