@@ -65,7 +65,9 @@ def as_periods(periods: Any, x: Series) -> list[float]:
     """Convert periods to the unit that ``as_numbers`` gives ``x``."""
     items = list(periods) if np.ndim(periods) else [periods]
     are_times = [isinstance(item, timedelta | np.timedelta64) for item in items]
-    has_times = find_clock(x) is not None or getattr(getattr(x, "dtype", None), "kind", "") == "m"
+    has_times = not isinstance(x, Tensor) and (
+        bool(find_clock(x)) or np.asarray(x).dtype.kind == "m"
+    )
     if any(is_time != has_times for is_time in are_times):
         raise TypeError(
             "periods must be timedeltas if x holds times, and numbers if it holds numbers."

@@ -154,6 +154,8 @@ def test_periods_take_the_form_of_the_times():
     for day in (pd.Timedelta(days=1), datetime.timedelta(days=1), np.timedelta64(1, "D")):
         model = HatGP(TIMES.tolist(), COUNTS, periods=[day]).eval()
         assert_close(model(TIMES[:5] + pd.Timedelta(minutes=30)).mean, expected.mean, 0)
+    elapsed = list(np.arange(50) * np.timedelta64(1, "h"))
+    assert HatGP(elapsed, COUNTS, periods=[day]).covar_module.kernels[1].base_kernel.knots == 24
     with pytest.raises(TypeError, match="timedeltas"):
         HatGP(TIMES, COUNTS, periods=[24])
     with pytest.raises(ValueError, match="same phase"):
