@@ -34,9 +34,15 @@ class Ring(NamedTuple):
     wrap: int
 
 
+def find_windows(x: Floats, length: float) -> Ints:
+    """Count the inputs before each one's support, and those before its end, as two rows."""
+    counts = np.empty((2, len(x)), np.int32)
+    _merge_events(x, length, *counts)
+    return counts
+
+
 @routine
-def find_windows(x: Floats, length: float, left: Ints, reach: Ints) -> None:
-    """Count the inputs before each one's support, and those before its end."""
+def _merge_events(x: Floats, length: float, left: Ints, reach: Ints) -> None:
     i = j = 0
     while j < len(x):
         left[j], reach[i] = i, j

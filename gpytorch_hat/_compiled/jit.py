@@ -9,6 +9,8 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from .simd import LANES
+
 Floats = NDArray[np.float64]
 Ints = NDArray[np.integer[Any]]
 
@@ -44,5 +46,5 @@ def in_threads(function: Callable[..., _Result], threads: int, *arguments: Any) 
 
 def aligned(length: int) -> Floats:
     """Allocate an array that starts on a cache line."""
-    raw = np.empty(length + 8)
-    return raw[-(raw.ctypes.data // raw.itemsize) % 8 :][:length]
+    raw = np.empty(length + LANES)
+    return raw[-(raw.ctypes.data // raw.itemsize) % LANES :][:length]

@@ -19,6 +19,11 @@ def broadcast(*shapes: torch.Size) -> torch.Size:
     return longest if set(shapes) <= {longest, ()} else torch.broadcast_shapes(*shapes)
 
 
+def whole_rows(index: Tensor, values: Tensor) -> Tensor:
+    """Widen ``(members, n)`` indices to gather or scatter rows of ``(members, n[, c])`` values."""
+    return index if values.dim() == 2 else index.unsqueeze(-1).expand_as(values)
+
+
 def collapse(tensor: Tensor, batch_dims: int) -> Tensor:
     """Undo ``expand``: shrink each repeated batch dimension to size one."""
     for dim in range(batch_dims):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._compiled import band
-from .._compiled.jit import Floats, Ints, aligned, in_threads
+from .._compiled.jit import Floats, aligned, in_threads
 from .._compiled.simd import LANES
 from .._linalg import host
 from .structure import Features, Structure
@@ -33,7 +33,12 @@ class BandSolver:
         if kinds != ["hat"] or structure.features.rank or not host.holds(noise):
             return None
         _, x, lengths, scales = structure.terms[0]
-        arguments = x.numpy(), lengths.tolist(), scales.tolist(), noise.contiguous().numpy()
+        arguments = (
+            x.contiguous().numpy(),
+            lengths.tolist(),
+            scales.tolist(),
+            noise.contiguous().numpy(),
+        )
         found = _each(_factorize, *arguments)
         if None in found:
             return None
@@ -61,7 +66,7 @@ class BandSolver:
 
     def variances(self, queries: Tensor, features: Features, term: int | None) -> Tensor:
         def sweep(member: band.Band, points: Floats, out: Floats) -> None:
-            _, twice = _windows(member.x[: len(member.reach)], 2.000001 * member.length)
+            _, twice = band.find_windows(member.x[: len(member.reach)], 2.000001 * member.length)
             ring = _ring(len(twice), 3 * self._widest)
             band.variances(member, twice, points, ring, np.zeros(ring.wrap), out)
 
@@ -72,21 +77,15 @@ class BandSolver:
 
 def _factorize(x: Floats, length: float, scale: float, noise: Floats) -> Any:
     """Return a band and its widest column, or None."""
-    x, base = _pad(x), np.empty(len(noise), np.int64)
-    left, reach = _windows(x[: len(noise)], length)
+    left, reach = band.find_windows(x, length)
+    base = np.empty(len(x), np.int64)
     size, widest, mean_square = band.lay_out(reach, base)
     if widest > _WIDEST or mean_square > _TYPICAL_WIDTH**2:
         return None
-    member = band.Band(x, length, scale, reach, base, aligned(size), np.empty(len(noise)))
+    member = band.Band(_pad(x), length, scale, reach, base, aligned(size), np.empty(len(noise)))
     band.factorize(member, left, noise, np.empty(widest))
     is_accurate = member.inverse.min() > 0 and member.inverse.max() * scale * _LEAST_PIVOT < 1
     return (member, widest) if is_accurate else None
-
-
-def _windows(x: Floats, length: float) -> tuple[Ints, Ints]:
-    left, reach = np.empty((2, len(x)), np.int32)
-    band.find_windows(x, length, left, reach)
-    return left, reach
 
 
 def _each(function: Callable[..., Any], *arguments: Any) -> list[Any]:

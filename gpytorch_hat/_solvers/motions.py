@@ -19,7 +19,7 @@ from torch import Tensor
 from .._compiled.band import find_windows
 from .._linalg import host
 from .._linalg.hat import support_edge
-from .edges import Edges, Pair, conductance, indices
+from .edges import Edges, conductance, indices
 from .structure import GraphTerm
 
 
@@ -30,22 +30,18 @@ class Hat:
     """
 
     def __init__(self, x: Tensor, length: Tensor, scale: Tensor, leads: bool) -> None:
-        left, self.reach = _windows(x.detach(), length.detach())
-        n, k, self.leads = x.size(1), indices(x), leads
-        self._other = torch.stack([left, self.reach], 1)
+        self._other = _windows(x.detach(), length.detach())
+        self.reach, self.leads = self._other[:, 1], leads
+        n, k = x.size(1), indices(x)
         # Whether the next event is the following observation's, of the same kind.
         self._follows = torch.ones_like(self._other, dtype=torch.bool)
         torch.eq(self._other[..., 1:], self._other[..., :-1], out=self._follows[..., :-1])
         self._follows[:, 0, -1] = False
         self._next = torch.where(self._follows, (k + 1).clamp_max(n - 1), self._other)
-        self._scale, self._variance = (
-            scale,
-            _Increments.apply(x, length, scale, self._next, self._follows),
-        )
+        self._scale = scale
+        self._variance = _Increments.apply(x, length, scale, self._next, self._follows)
         self._events = torch.stack([k, k + n])
-        self._beside = (
-            self._events if leads else torch.stack([k.expand_as(left), self.reach - 1], 1)
-        )
+        self._beside = self._events if leads else torch.stack([k.expand_as(x), self.reach - 1], 1)
         self.node_count, self.chord = 2 * n, (k, k + n)
 
     def covariance(self) -> Edges:
@@ -66,7 +62,7 @@ class Hat:
 
 
 class _Increments(torch.autograd.Function):
-    """The variance of each increment of a hat. Autograd's own rule takes five times the memory."""
+    """The variance of each increment of a hat. Autograd's own rule makes many more copies."""
 
     @staticmethod
     def forward(
@@ -145,16 +141,12 @@ def sweep_shape(terms: list[Hat | Wiener], rows: Tensor) -> tuple[Tensor, float]
     return reach, 1 + sum(term.thickness().mean().item() for term in terms if term is not lead)
 
 
-def _windows(x: Tensor, length: Tensor) -> Pair:
-    """Count the inputs before each one's support, and those before its end."""
+def _windows(x: Tensor, length: Tensor) -> Tensor:
+    """Return ``find_windows`` of each member, as ``(members, 2, n)``."""
     x = x.contiguous()
     if host.holds(x):
-        left, reach = torch.empty(2, *x.shape, dtype=torch.int32)
-        for member in zip(
-            x.numpy(), length[:, 0].tolist(), left.numpy(), reach.numpy(), strict=True
-        ):
-            find_windows(*member)
-        return left, reach
+        counts = map(find_windows, x.numpy(), length[:, 0].tolist())
+        return torch.stack([torch.from_numpy(member) for member in counts])
     reach = torch.searchsorted(x, support_edge(x, length), right=True, out_int32=True)
     k = indices(x).repeat(len(x), 1)
-    return torch.searchsorted(reach, k, right=True, out_int32=True), reach
+    return torch.stack([torch.searchsorted(reach, k, right=True, out_int32=True), reach], 1)

@@ -6,6 +6,7 @@ import torch
 from linear_operator.utils.errors import NotPSDError
 from torch import Tensor
 
+from .._linalg.batches import whole_rows
 from .._linalg.prefix import sorting
 from .structure import Features, Structure
 from .system import SINGULAR
@@ -75,14 +76,10 @@ class SparseFactor:
 
 
 def _arrange(values: Tensor, order: Tensor | None) -> Tensor:
-    return values if order is None else values.gather(1, _spread(order, values))
+    return values if order is None else values.gather(1, whole_rows(order, values))
 
 
 def _restore(values: Tensor, order: Tensor | None) -> Tensor:
     if order is None:
         return values
-    return torch.empty_like(values).scatter_(1, _spread(order, values), values)
-
-
-def _spread(order: Tensor, values: Tensor) -> Tensor:
-    return order if values.dim() == 2 else order.unsqueeze(-1).expand_as(values)
+    return torch.empty_like(values).scatter_(1, whole_rows(order, values), values)

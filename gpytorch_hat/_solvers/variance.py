@@ -9,6 +9,7 @@ import itertools
 import torch
 from torch import Tensor
 
+from .._linalg.batches import whole_rows
 from .edges import Edges, Pair, assemble, border_edges, conductance, indices, split
 from .laplacian import factorize
 from .motions import motions, sweep_shape
@@ -68,7 +69,7 @@ def posterior_variances(
 def _merge(first: Tensor, first_at: Tensor, second: Tensor, second_at: Tensor) -> Tensor:
     out = first.new_empty(len(first), first.size(1) + second.size(1), *first.shape[2:])
     for values, at in ((first, first_at), (second, second_at)):
-        out.scatter_(1, at if values.dim() == 2 else at.unsqueeze(-1).expand_as(values), values)
+        out.scatter_(1, whole_rows(at, values), values)
     return out
 
 
