@@ -1,9 +1,6 @@
 """The package's warnings, and the checks on input that several layers share."""
 
-import psutil
 from torch import Tensor
-
-_ALWAYS_FITS = 2**27  # Bytes below which the system is not asked.
 
 
 class DeformationWarning(UserWarning):
@@ -24,10 +21,10 @@ def require_finite(values: Tensor, name: str, advice: str = "") -> None:
         )
 
 
-def require_memory(size: int, what: str, advice: str) -> None:
-    """Raise a ``MemoryError`` unless ``size`` bytes are free, before the host swaps or kills."""
-    if size > _ALWAYS_FITS and size > (available := psutil.virtual_memory().available):
-        raise MemoryError(
-            f"{what} needs about {size / 1e9:,.1f} GB, but {available / 1e9:,.1f} GB are "
-            f"available. {advice}"
+def require_target_vector(targets: Tensor, count: int) -> None:
+    """Raise a ``ValueError`` for targets that GPyTorch would broadcast to ``count`` series."""
+    if targets.size(-1) != count:
+        raise ValueError(
+            f"There are {count} inputs, but the targets have shape {tuple(targets.shape)}, not "
+            f"(..., {count}). Squeeze a column: GPyTorch takes it for a batch of constant series."
         )

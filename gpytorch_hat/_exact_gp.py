@@ -1,4 +1,8 @@
-"""What models, fitting and diagnostics need from any ``ExactGP``."""
+"""What models, fitting and diagnostics need from any ``ExactGP``.
+
+GPyTorch's settings belong to the whole process, so nothing here changes one. That rules out
+``ExactGP.__call__`` in eval mode and ``evaluate_kernel`` of a stock lazy kernel, which both do.
+"""
 
 import contextlib
 import math
@@ -6,27 +10,36 @@ from collections.abc import Iterator
 
 import torch
 from gpytorch import settings
-from gpytorch.distributions import MultivariateNormal
+from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from gpytorch.likelihoods.noise_models import FixedGaussianNoise
 from gpytorch.models import ExactGP
+from linear_operator.operators import LinearOperator
 from linear_operator.utils.errors import NanError, NotPSDError
 from torch import Tensor
 
-from ._errors import require_finite
-from ._numbers import Clock
+from ._errors import require_finite, require_target_vector
+from ._kernels.base import ExactLazyKernel, is_exact
+from ._kernels.evaluate import evaluate, with_direct_solver
+from ._kernels.strategy import ExactPredictionStrategy
+from ._numbers import Clock, Column
+from ._operators.conditioning import hide_missing
+from ._operators.exact import ExactLinearOperator
 
 # What an evaluation raises when its hyperparameters, not its data, are at fault.
 BAD_HYPERPARAMETERS = (NanError, NotPSDError)
-
-_CHOLESKY_LIMIT = 10_000  # Up to here, other kernels are solved exactly too.
 
 
 class ExactNormal(MultivariateNormal):
     """A normal distribution that no global setting makes dense, and whose variance has no floor."""
 
     def log_prob(self, value: Tensor) -> Tensor:
-        with settings.fast_computations(log_prob=True):
-            return super().log_prob(value)
+        count = self.event_shape[0]
+        if value.numel() > 1:
+            require_target_vector(value, count)
+        covariance = with_direct_solver(evaluate(self.lazy_covariance_matrix))
+        residual = (value - self.loc).unsqueeze(-1)
+        inv_quad, logdet = covariance.inv_quad_logdet(residual, logdet=True)
+        return -(inv_quad + logdet + count * math.log(2 * math.pi)) / 2
 
     @property
     def variance(self) -> Tensor:
@@ -34,50 +47,82 @@ class ExactNormal(MultivariateNormal):
         return self.lazy_covariance_matrix.diagonal().clamp_min(0).expand(self.loc.shape)
 
 
-@contextlib.contextmanager
-def exact_settings() -> Iterator[None]:
-    """Reach the exact solvers, whatever the user or ``import botorch`` has set."""
-    with (
-        settings.fast_computations(log_prob=True),
-        settings.fast_pred_var(False),
-        settings.max_cholesky_size(_CHOLESKY_LIMIT),
-        settings.skip_posterior_variances(False),
-        settings.observation_nan_policy("ignore"),
-        settings.debug(False),
-    ):
-        yield
+def exact_prior(model: ExactGP, x: Tensor) -> ExactNormal:
+    """Return the prior of a model's ``mean_module`` and ``covar_module``."""
+    x = x.unsqueeze(-1) if x.dim() == 1 else x
+    return ExactNormal(model.mean_module(x), ExactLazyKernel.of(model.covar_module, x))
+
+
+def predicts_exactly(model: ExactGP) -> bool:
+    """Whether a call of a model whose ``forward`` is ``exact_prior`` is for ``posterior``."""
+    return not model.training and settings.prior_mode.off() and is_exact(model.covar_module)
+
+
+def posterior(model: ExactGP, x: Tensor) -> ExactNormal:
+    """Predict as ``ExactGP`` does, but without a copy of the training inputs for each query."""
+    train = model.forward(*model.train_inputs)
+    data = list(model.train_inputs), train, model.train_targets, model.likelihood
+    if isinstance(model.prediction_strategy, ExactPredictionStrategy):
+        model.prediction_strategy.follow(*data)
+    else:
+        model.prediction_strategy = ExactPredictionStrategy(*data)
+    test = model.forward(x)
+    moments = (train.mean, train.lazy_covariance_matrix, test.mean, test.lazy_covariance_matrix)
+    return ExactNormal(*model.prediction_strategy.predict(*moments))
 
 
 @contextlib.contextmanager
 def observed_rows(model: ExactGP) -> Iterator[None]:
-    """Check the training data of a model in training mode, and hide rows whose target is NaN."""
+    """Check the training data of a model in training mode, and hide rows whose target is NaN.
+
+    A member of a batch that has fewer rows than another is filled up with repeats of its own
+    inputs, which add no gap, and whose targets are NaN. A row stays if any of its tasks is known.
+    """
     inputs, targets = model.train_inputs, model.train_targets
-    row_dim = _check_shapes(model)
-    if not targets.isnan().any():
-        require_finite(targets, "The training targets")
+    has_tasks = _check_shapes(model) > 1
+    is_known = ~targets.isnan()
+    require_finite(targets.where(is_known, 0), "The training targets")
+    if is_known.all():
         yield
         return
 
-    rows = (~targets.isnan()).movedim(row_dim, 0).reshape(targets.size(row_dim), -1).all(-1)
-    rows = rows.nonzero().squeeze(-1)
-    if not len(rows):
-        raise ValueError("Every training target is NaN.")
-    known = targets.index_select(row_dim, rows)
-    require_finite(known, "The training targets")
+    rows, is_real = _known_rows(is_known.any(-1) if has_tasks else is_known)
+    known = _take_rows(targets if has_tasks else targets.unsqueeze(-1), rows)
+    known = known.where(is_real.unsqueeze(-1), torch.nan)
     noises = {m: m.noise for m in model.likelihood.modules() if isinstance(m, FixedGaussianNoise)}
     try:
-        model.set_train_data([x.index_select(-2, rows) for x in inputs], known, strict=False)
+        model.train_inputs = tuple(_take_rows(x, rows) for x in inputs)
+        model.train_targets = known if has_tasks else known.squeeze(-1)
         for module, noise in noises.items():
-            module.noise = noise.index_select(-1, rows)
+            module.noise = _take_rows(noise.unsqueeze(-1), rows).squeeze(-1)
         yield
     finally:
-        model.set_train_data(inputs, targets, strict=False)
+        model.train_inputs, model.train_targets = inputs, targets
         for module, noise in noises.items():
             module.noise = noise
 
 
+def _known_rows(is_known: Tensor) -> tuple[Tensor, Tensor]:
+    """List each member's known rows, again and again up to the largest count; mark the first."""
+    members = is_known.reshape(-1, is_known.size(-1))
+    is_known = members[0] if (members == members[0]).all() else is_known
+    counts = is_known.sum(-1, keepdim=True)
+    if not counts.all():
+        member = tuple((counts == 0).nonzero()[0, :-1].tolist())
+        raise ValueError(f"Every training target is NaN{f' in member {member}' if member else ''}.")
+    places = torch.arange(int(counts.max()), device=counts.device)
+    known_first = (~is_known).to(torch.uint8).argsort(dim=-1, stable=True)
+    return known_first.gather(-1, places % counts), places < counts
+
+
+def _take_rows(values: Tensor, rows: Tensor) -> Tensor:
+    batch = torch.broadcast_shapes(values.shape[:-2], rows.shape[:-1])
+    index = rows.unsqueeze(-1).expand(*batch, -1, values.size(-1))
+    return values.expand(*batch, -1, -1).gather(-2, index)
+
+
 def _check_shapes(model: ExactGP) -> int:
-    """Check inputs, targets and noise against each other; return the targets' row dimension."""
+    """Check inputs, targets and noise against each other; return the dimensions of an event."""
     inputs, targets = model.train_inputs, model.train_targets
     for x in inputs:
         require_finite(x, "The training inputs")
@@ -94,7 +139,7 @@ def _check_shapes(model: ExactGP) -> int:
                 f"There are {event[0]} observations, but the fixed noise has shape "
                 f"{tuple(module.noise.shape)}."
             )
-    return -len(event)
+    return len(event)
 
 
 def require_exact_gp(model: object) -> None:
@@ -105,9 +150,15 @@ def require_exact_gp(model: object) -> None:
         raise ValueError("The model has no training data; give it some with `set_train_data`.")
 
 
+def columns(model: ExactGP) -> tuple[Column, ...]:
+    """Return what a model's inputs were before they became numbers."""
+    return getattr(model, "_columns", (Column(),) * model.train_inputs[0].size(-1))
+
+
 def clock(model: ExactGP) -> Clock | None:
-    """Return the clock of a model that was given datetimes."""
-    return getattr(model, "_clock", None)
+    """Return the clock of a model whose one column held datetimes."""
+    first, *others = columns(model)
+    return Clock(first.zone) if first.kind == "datetimes" and not others else None
 
 
 def prior(model: ExactGP) -> MultivariateNormal:
@@ -125,22 +176,46 @@ def hyperparameters(model: ExactGP) -> dict[str, Tensor]:
     }
 
 
+def observations(
+    model: ExactGP, latent: MultivariateNormal
+) -> tuple[LinearOperator, Tensor, Tensor | float]:
+    """Return the targets' covariance, with a direct solver, and the targets less their mean.
+
+    NaN targets have no effect, but add the third result to the log determinant.
+    """
+    covariance = evaluate(latent.lazy_covariance_matrix)
+    residual = model.train_targets - latent.mean
+    if isinstance(latent, MultitaskMultivariateNormal):
+        residual = (residual if latent._interleaved else residual.mT).flatten(-2)
+        latent = type(latent)(latent.mean, covariance, interleaved=latent._interleaved)
+    else:
+        latent = MultivariateNormal(latent.mean, covariance)
+    covariance = model.likelihood(latent, *model.train_inputs).lazy_covariance_matrix
+    if residual.detach().sum().isfinite():
+        return with_direct_solver(covariance), residual, 0.0
+    if not latent.mean.isfinite().all():
+        raise NanError("The prior mean is not finite; has the optimiser diverged?")
+    return hide_missing(covariance, residual)
+
+
 def likelihood_terms(model: ExactGP) -> tuple[Tensor, Tensor, Tensor]:
     """Return the complexity, data-fit and constant terms of the log likelihood, in float64."""
-    marginal = model.likelihood(prior(model), *model.train_inputs)
-    residual = model.train_targets - marginal.mean
-    if len(marginal.event_shape) > 1:
-        residual = (residual if marginal._interleaved else residual.mT).flatten(-2)
-    covariance = marginal.lazy_covariance_matrix.evaluate_kernel()
-    covariance = (
-        covariance.expand(*residual.shape[:-1], -1, -1) if residual.dim() > 1 else covariance
-    )
-    inv_quad, logdet = covariance.inv_quad_logdet(residual.unsqueeze(-1), logdet=True)
-    constant = torch.full_like(logdet, -residual.size(-1) / 2, dtype=torch.float64)
-    return logdet.double() / -2, inv_quad.double() / -2, constant * math.log(2 * math.pi)
+    covariance, residual, excess = observations(model, prior(model))
+    if isinstance(covariance, ExactLinearOperator):
+        inv_quad, logdet = covariance.system().inv_quad_logdet(residual.unsqueeze(-1))
+        inv_quad = inv_quad.squeeze(-1)
+    else:
+        covariance = covariance.expand(*residual.shape[:-1], -1, -1)
+        inv_quad, logdet = covariance.inv_quad_logdet(residual.unsqueeze(-1), logdet=True)
+    is_known = ~model.train_targets.isnan()
+    count = is_known.flatten(-2 if is_known.size(-1) < residual.size(-1) else -1).sum(-1)
+    terms = logdet.double() - excess, inv_quad.double(), count.double() * math.log(2 * math.pi)
+    complexity, data_fit, constant = (term / -2 for term in torch.broadcast_tensors(*terms))
+    return complexity, data_fit, constant
 
 
 def spread(targets: Tensor) -> Tensor:
     """Return each row's standard deviation as a column; for a constant row, its size or one."""
-    deviation, size = targets.std(-1, correction=0, keepdim=True), targets[..., :1].abs()
+    mean = targets.nanmean(-1, keepdim=True)
+    deviation, size = (targets - mean).square().nanmean(-1, keepdim=True).sqrt(), mean.abs()
     return torch.where(deviation > 1e-14 * size, deviation, torch.where(size > 0, size, 1.0))

@@ -1,55 +1,88 @@
 """The terms that ``HatGP`` adds for seasons."""
 
 import math
+from datetime import tzinfo
 
 import torch
-from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from ._kernels.bounds import lengthscale_bound
 from ._kernels.constraints import LogInterval
 from ._kernels.hat import HatKernel
 from ._kernels.periodic import PeriodicHatKernel
-from ._linalg.circle import distinct_phases, interpolate
+from ._linalg.circle import SAME_PHASE, distinct_phases
+from ._numbers import Column, Series, read_table
 
-_FEWEST_KNOTS = 8
-_OFF_GRID_KNOTS = 256
-_GRID_KNOTS = 2500  # A week of five-minute samples has 2,016 phases.
-# A second hat costs the square of the samples that the first spans, so fine sampling rules it out.
-_SHORT_SERIES, _DRIFT_SAMPLES = 10_000, 48
-_CYCLES = 4  # Observations for each phase, below which a fine grid is not worth its cost.
-
-
-def seasonal_kernels(times: Tensor, periods: list[float]) -> list[Kernel]:
-    """Return a periodic hat for each period and, where it is affordable, a hat for drift."""
-    kernels: list[Kernel] = [_season(times, period) for period in periods]
-    if periods and (len(times) <= _SHORT_SERIES or _samples(times, min(periods)) <= _DRIFT_SAMPLES):
-        kernels.append(_drift(times, periods))
-    return kernels
+OFF_GRID_KNOTS = 256
+MOST_GRID_KNOTS = 2500  # A week of five-minute samples has 2,016 phases.
+_MOST_OFF_GRID = 0.1  # The share of the rows that may miss a grid.
+_WORTH_A_FINER_GRID = 0.02  # The share of the rows that a finer grid must gain.
 
 
-def _season(times: Tensor, period: float) -> PeriodicHatKernel:
-    """Return a periodic hat with a knot at each phase of a grid, or else of bounded rank."""
-    if not 0 < period < math.inf:
-        raise ValueError(f"periods must be positive and finite, but one is {period}.")
-    origin = times.min().item()
-    phases, _ = distinct_phases((times - origin).remainder(period) / period)
+def read_periods(periods: Series | None, columns: tuple[Column, ...]) -> list[float]:
+    """Convert periods to the unit of the inputs."""
+    table = read_table(() if periods is None else periods, "periods")
+    lengths = table.values.flatten().tolist()
+    if not lengths:
+        return []
+    if len(columns) > 1:
+        raise ValueError(f"periods need one input column, but x has {len(columns)}.")
+    if table.columns[0].kind != ("numbers" if columns[0].kind == "numbers" else "timedeltas"):
+        raise TypeError(
+            "periods must be timedeltas if x holds times, and numbers if it holds numbers; x "
+            f"holds {columns[0]} and periods {table.columns[0]}."
+        )
+    if columns[0].has_mixed_zones:
+        raise ValueError(
+            "x mixes time zones or offsets, so it does not say which clock the seasons follow. "
+            "Choose one: `pandas.to_datetime(x, utc=True)` and then `tz_convert`."
+        )
+    if not all(0 < length < math.inf for length in lengths):
+        raise ValueError(f"periods must be positive and finite, but are {lengths}.")
+    return lengths
+
+
+def season(
+    times: Tensor, period: float, knots: int | None, zone: tzinfo | None
+) -> PeriodicHatKernel:
+    """Return a periodic hat, by default with a knot at each phase of the times' grid."""
+    kernel = PeriodicHatKernel(period, origin=times.min().item(), zone=zone)
+    phases, which = distinct_phases(kernel.phases(times.unsqueeze(-1)).squeeze(-1))
     if len(phases) < 2:
         raise ValueError(
             f"All inputs have the same phase of the period {period:g}; check its unit."
         )
-    knots = round(1 / phases.diff().min().item())
-    affordable = knots <= max(_OFF_GRID_KNOTS, min(_GRID_KNOTS, len(times) // _CYCLES))
-    if not affordable or interpolate(phases.unsqueeze(-1), knots)[0].size(-1) > 1:
-        knots = min(max(_samples(times, period), _FEWEST_KNOTS), _OFF_GRID_KNOTS)
-    return PeriodicHatKernel(period, knots, origin).initialize_from_data(times)
+    grid_knots, on_grid = _find_grid(phases.cpu(), which.bincount().cpu())
+    origin = times[on_grid.to(which.device)[which]].min().item()
+    knots = grid_knots if knots is None else knots
+    return PeriodicHatKernel(period, knots, origin, zone=zone).initialize_from_data(times)
 
 
-def _samples(times: Tensor, period: float) -> int:
-    return round(period / times.unique().diff().median().item())
+def _find_grid(phases: Tensor, counts: Tensor) -> tuple[int, Tensor]:
+    """Return the fewest even knots that nearly all rows lie on, and which phases do."""
+    rows = int(counts.sum())
+    common = counts.argsort(descending=True, stable=True)[:MOST_GRID_KNOTS]
+    candidates = torch.arange(2, MOST_GRID_KNOTS + 1, device=phases.device)
+    enough = (1 - _MOST_OFF_GRID) * rows
+    is_possible = counts[common].sum() >= enough
+    # Any one phase may be a stray row's, so the grid is laid through a few in turn.
+    anchors = phases[common[[0, len(common) // 2, -1]]] if is_possible else ()
+    for anchor in anchors:
+        is_hit = _on_grid(phases[common] - anchor, candidates.unsqueeze(-1))
+        hits = (is_hit * counts[common]).sum(-1)
+        if hits.max() >= enough:
+            needed = max(enough, int(hits.max()) - math.ceil(_WORTH_A_FINER_GRID * rows))
+            knots = candidates[hits >= needed][0]
+            return int(knots), _on_grid(phases - anchor, knots)
+    return OFF_GRID_KNOTS, torch.ones_like(phases, dtype=torch.bool)
 
 
-def _drift(times: Tensor, periods: list[float]) -> HatKernel:
+def _on_grid(phases: Tensor, knots: Tensor) -> Tensor:
+    places = phases * knots
+    return (places - places.round()).abs() < SAME_PHASE * knots
+
+
+def drift_hat(times: Tensor, periods: list[float]) -> HatKernel:
     """Return a hat that is slower than every season, and spans the shortest at least twice.
 
     Left free, the likelihood spends it on short fluctuations, and it bridges no missing day.

@@ -1,61 +1,115 @@
 """The rows of a series that carry information."""
 
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from ._errors import require_finite
 from ._kernels.bounds import lengthscale_bound
-from ._numbers import Series, as_numbers
+from ._numbers import Column, Series, Table, read_table
 
 
-def clean_series(
-    x: Series, y: Series, noise: Series | float | None
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Return inputs ``(n, d)``, targets ``(n,)`` and any noise, for the informative rows."""
-    inputs, targets = as_numbers(x, "x").detach(), as_numbers(y, "y").detach()
+class Rows(NamedTuple):
+    """Inputs ``(n, d)``, targets ``(n,)``, and known noise: None, one variance, or one a row."""
+
+    inputs: Tensor
+    targets: Tensor
+    noise: Tensor | None
+    columns: tuple[Column, ...]
+
+
+def read_rows(
+    x: Series, y: Series, noise: Series | float | None, like: Sequence[Column] | None = None
+) -> Rows:
+    """Pair up the columns, and leave out the rows that have no target or are copies."""
+    table = read_table(x, "x", like, resolved=True)
+    observed = read_table(y, "y")
+    labels = observed.labels if table.labels is None else table.labels
+    inputs, targets = table.values.detach(), _aligned(observed, labels, "y")
     inputs = inputs.unsqueeze(-1) if inputs.dim() == 1 else inputs
     targets = targets.squeeze(-1) if targets.dim() == 2 else targets
     if inputs.dim() != 2 or targets.shape != inputs.shape[:1]:
         raise ValueError(
             "x must have shape (n,) or (n, d) and y shape (n,), but they have "
-            f"{tuple(np.shape(x))} and {tuple(np.shape(y))}."
+            f"{tuple(table.values.shape)} and {tuple(observed.values.shape)}."
         )
     targets = targets.to(inputs.device)
-    known = torch.zeros_like(targets) if noise is None else as_numbers(noise, "noise").to(targets)
+    known = _aligned(read_table(0.0 if noise is None else noise, "noise"), labels, "noise")
     if known.numel() not in (1, len(targets)):
         raise ValueError(f"noise must hold 1 or {len(targets)} variances, but has {known.numel()}.")
+    variances = known.to(targets).flatten().expand_as(targets)
 
-    observed = ~targets.isnan()
-    if not observed.any():
+    kept = ~targets.isnan()
+    if not kept.any():
         raise ValueError("y holds no value that is not NaN.")
-    table = torch.column_stack([inputs, targets, known.flatten().expand_as(targets)])
-    for name, column in (
-        ("x", table[:, :-2].squeeze(-1)),
-        ("y", table[:, -2]),
-        ("noise", table[:, -1]),
-    ):
-        require_finite(torch.where(observed.view(-1, *[1] * (column.dim() - 1)), column, 0), name)
-    table = _without_copies(table[observed])
-    if (table[:, -1] < 0).any():
-        raise ValueError(f"noise holds variances, but one is {table[:, -1].min():g}.")
-    if getattr(x, "dtype", None) in (torch.float32, np.float32):
-        lengthscale_bound(inputs.float()[observed])  # Raises if float32 has lost the gaps.
+    require_finite(inputs.where(kept.unsqueeze(-1), 0).squeeze(-1), "x")
+    require_finite(targets.where(kept, 0), "y")
+    require_finite(variances.where(kept, 0), "noise")
+    inputs, targets, variances = inputs[kept], targets[kept], variances[kept]
+    if (variances < 0).any():
+        raise ValueError(f"noise holds variances, but one is {variances.min():g}.")
+    if getattr(x, "dtype", None) in (torch.float32, np.float32) and (inputs != inputs[0]).any():
+        lengthscale_bound(inputs.float())  # Raises if float32 has lost the gaps.
 
-    inputs, targets, variances = (
-        t.contiguous() for t in (table[:, :-2], table[:, -2], table[:, -1])
-    )
-    shared = known.numel() == 1 and bool(known > 0)
-    return inputs, targets, None if noise is None else variances[0] if shared else variances
+    kept = ~_find_copies(inputs, targets, variances)
+    is_shared = known.numel() == 1 and bool(known > 0)
+    variances = variances[0] if is_shared else variances[kept]
+    return Rows(inputs[kept], targets[kept], None if noise is None else variances, table.columns)
 
 
-def _without_copies(table: Tensor) -> Tensor:
-    """Keep the first of the rows at each input, if they are all identical."""
-    order = torch.arange(len(table), device=table.device)
-    for column in table[:, :-2].T:
-        order = order[column[order].argsort(stable=True)]
-    equal = table[order[1:]] == table[order[:-1]]
-    repeats = equal[:, :-2].all(-1)
-    if not repeats.any() or not equal[repeats].all():
-        return table
-    return table[torch.cat([order[:1], order[1:][~repeats]]).sort().values]
+def _aligned(table: Table, labels: pd.Index | None, name: str) -> Tensor:
+    """Return the values in the order of ``labels``, if both came from pandas."""
+    values, own = table.values.detach(), table.labels
+    if own is None or labels is None or len(own) != len(labels) or own.equals(labels):
+        return values
+    if not (own.is_unique and labels.is_unique and labels.isin(own).all()):
+        raise ValueError(
+            f"{name} has another index than the other columns, so their rows cannot be paired by "
+            f"label. To pair them by position, pass `{name}.to_numpy()`."
+        )
+    return values[own.get_indexer(labels)]
+
+
+def _find_copies(inputs: Tensor, targets: Tensor, variances: Tensor) -> Tensor:
+    """Mark each row that repeats an earlier one in full, unless chance explains such rows."""
+    none = torch.zeros_like(targets, dtype=torch.bool)
+    if (inputs[:, 0].diff() > 0).all() or len(inputs[:, 0].unique()) == len(inputs):
+        return none
+    frame = pd.DataFrame(inputs.numpy(force=True))
+    place = frame.groupby(list(frame.columns)).ngroup()
+    rows = pd.DataFrame({"place": place, "y": targets.numpy(force=True)})
+    copies = rows.assign(noise=variances.numpy(force=True)).duplicated().to_numpy()
+    if not copies.any() or _are_coincidences(rows):
+        return none
+    return torch.tensor(copies, device=targets.device)
+
+
+def _are_coincidences(rows: pd.DataFrame) -> bool:
+    """Whether rounding explains how often two readings at one place are equal.
+
+    It would also make readings equal at neighbouring places, or leave them one step apart.
+    """
+    values, level = np.unique(rows.y, return_inverse=True)
+    counts = rows.assign(y=level).value_counts().astype(float)
+    place, level = (counts.index.get_level_values(key) for key in ("place", "y"))
+    sizes = counts.groupby("place").sum().to_numpy()
+
+    def pairs_with(other_place: pd.Index, other_level: pd.Index) -> np.ndarray:
+        others = pd.MultiIndex.from_arrays([other_place, other_level])
+        return counts.to_numpy() * counts.reindex(others, fill_value=0).to_numpy()
+
+    pairs, equal = (float((each * (each - 1)).sum()) / 2 for each in (sizes, counts))
+    if equal == pairs:  # As readings, they would prove that there is no noise.
+        return False
+    steps = np.diff(values, append=np.inf)
+    one_step = pairs_with(place, level + 1)[steps[level] < 1.5 * steps.min()].sum()
+    # Noise well below a step leaves most pairs equal, and nearly all the others a step apart.
+    by_steps = one_step * (10 if one_step > 0.8 * (pairs - equal) else 1)
+    by_neighbours = pairs * pairs_with(place + 1, level).sum() / max(1, sizes[1:] @ sizes[:-1])
+    expected = max(by_steps, by_neighbours)
+    return equal <= 2 * expected + 3 * math.sqrt(expected)

@@ -20,10 +20,11 @@ from torch import Tensor
 from ._diagnostics.components import components as _components
 from ._diagnostics.monitor import DeformationMonitor
 from ._diagnostics.replica import replicate, training_copy
-from ._exact_gp import clock, prior
+from ._exact_gp import clock, columns, prior
 from ._fitting.profile import lengthscale_kernel, lml_profile
+from ._kernels.evaluate import evaluate
 from ._kernels.gaps import line_gaps
-from ._numbers import Series, as_numbers
+from ._numbers import Series, as_numbers, read_table
 
 __all__ = ["components", "history", "kernel_matrix", "posterior", "profile"]
 
@@ -183,7 +184,8 @@ def kernel_matrix(model: ExactGP, rows: slice = slice(_MATRIX), ax: Axes | None 
         x = replica.inputs[0]
         ranks = range(len(x))[rows]
         ranks = ranks[:: -(-len(ranks) // _MATRIX)]
-        matrix = replica.prior(x[x[:, 0].argsort()[list(ranks)]]).covariance_matrix
+        latent = replica.prior(x[x[:, 0].argsort()[list(ranks)]])
+        matrix = evaluate(latent.lazy_covariance_matrix).to_dense()
     ax = ax or _new_axes((4.8, 4))
     first, last = ranks[0] - ranks.step / 2, ranks[-1] + ranks.step / 2
     image = ax.imshow(matrix.numpy(force=True), cmap="Blues", extent=(first, last, last, first))
@@ -205,9 +207,9 @@ def _observations(model: ExactGP) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _grid(model: ExactGP, x: np.ndarray, limits: Series | None) -> np.ndarray:
-    first, last = (
-        (x.min(), x.max()) if limits is None else _array(as_numbers(limits, "limits", clock(model)))
-    )
+    first, last = x.min(), x.max()
+    if limits is not None:
+        first, last = _array(read_table(limits, "limits", columns(model)).values)
     return np.linspace(first, last, _COLUMNS)
 
 

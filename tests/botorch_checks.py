@@ -15,14 +15,15 @@ from botorch.models.transforms import Normalize
 from botorch.optim import optimize_acqf
 from botorch.optim.fit import fit_gpytorch_mll_scipy, fit_gpytorch_mll_torch
 from botorch.sampling import SobolQMCNormalSampler
+from botorch.test_functions import Branin
 from gpytorch import ExactMarginalLogLikelihood
 from gpytorch.kernels import Kernel, MaternKernel
 from gpytorch.priors import GammaPrior
 from helpers import assert_close, formula
-from test_saving import PLANE, SAVED, Y
+from released import PLANE, SAVED, SURROGATES, Y, load, predict, read, surrogate
 
 from gpytorch_hat import DeformationMonitor, HatKernel, deformation, fit, lengthscale_bound
-from gpytorch_hat.botorch import HatSingleTaskGP
+from gpytorch_hat.botorch import HatSingleTaskGP, accept_kinks
 
 pytestmark = pytest.mark.filterwarnings("ignore::gpytorch_hat.DeformationWarning")
 
@@ -167,7 +168,11 @@ def test_the_bound_is_in_normalised_units(d):
 
 
 @pytest.mark.parametrize(
-    "build", [ours, stock, lambda x, y: stock(x, y, lengthscale_prior=GammaPrior(3, 600))]
+    "build",
+    [
+        lambda x, y: ours(x, y, 0 * y + 0.1),
+        lambda x, y: stock(x, y, lengthscale_prior=GammaPrior(3, 600)),
+    ],
 )
 def test_retries_start_somewhere_new_and_feasible(build):
     model, starts = build(*data(12, 2)), []
@@ -282,3 +287,43 @@ class TestHatSingleTaskGP:
         model.load_state_dict(saved["state"])
         for each in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
             assert_close(each.posterior(PLANE + 0.2).mean, saved["mean"], 1e-7)
+
+    @pytest.mark.parametrize("name", SURROGATES)
+    def test_format_1_opens(self, name):
+        model, saved = load(name)
+        for each in (model, pickle.loads(read("format1", name)["pickle"])):
+            assert_close(predict(each), saved["prediction"], 1e-7)
+            again = SURROGATES[name]()
+            again.load_state_dict(fitted(each).state_dict())
+            assert_close(predict(again), predict(each), 1e-7)
+
+    def test_one_more_point_changes_little(self):
+        small, large, loaded = fitted(surrogate(300)), fitted(surrogate(301)), surrogate(301)
+        loaded.load_state_dict(small.state_dict())
+        for other in (large, loaded):
+            assert (predict(other)[1] / predict(small)[1] - 1).abs().max() < 0.2
+
+    def test_the_choice_of_kernel_comes_with_the_state(self):
+        x, y = data(20, 1)
+        source, target = fitted(HatSingleTaskGP(x, y, rounded=True)), HatSingleTaskGP(x, y)
+        target.load_state_dict(source.state_dict())
+        assert_close(target.posterior(x + 1).variance, source.posterior(x + 1).variance)
+
+    @pytest.mark.parametrize("seed", range(3))
+    def test_noise_is_found_in_each_output_that_has_it(self, seed):
+        torch.manual_seed(seed)
+        x, function = torch.quasirandom.SobolEngine(2, True, seed).draw(100).double(), Branin()
+        truth = function(function.bounds[0] + x * function.bounds.diff(dim=0))
+        y = torch.stack([truth + 0.3 * truth.std() * torch.randn(100), truth], -1)
+        noisy, clean = fitted(HatSingleTaskGP(x, y)).likelihood.noise.sqrt().flatten()
+        alone = fitted(HatSingleTaskGP(x, y[:, :1])).likelihood.noise.sqrt()
+        assert [noisy.item(), alone.item()] == pytest.approx([0.29, 0.29], abs=0.08)
+        assert clean < 0.01
+
+
+def test_a_stock_model_can_accept_a_peak_on_a_kink():
+    def ends_on_a_kink(mll, **options):
+        warnings.warn("ABNORMAL: ", OptimizationWarning, stacklevel=1)
+
+    model = fitted(stock(*data(12, 1)), optimizer=ends_on_a_kink, warning_handler=accept_kinks)
+    assert not model.training

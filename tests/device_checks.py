@@ -21,7 +21,7 @@ from helpers import (
     make,
     wave,
 )
-from test_saving import MODELS, load, predict
+from released import MODELS, load, predict
 
 from gpytorch_hat import (
     DeformationMonitor,

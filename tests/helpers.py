@@ -1,7 +1,10 @@
 """The tutorial model, input layouts, and a dense twin that shares no code with the package."""
 
 import math
+import subprocess
+import sys
 import warnings
+from pathlib import Path
 
 import gpytorch
 import torch
@@ -180,3 +183,11 @@ def formula(kernel):
         return tents(a) @ circle(knots, knots) @ tents(b).mT
 
     return selected
+
+
+def run(code):
+    """Run code in a new process that can import these helpers; return what it prints."""
+    command = [sys.executable, "-c", code]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parent)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout

@@ -118,6 +118,13 @@ def read(version, name):
         return torch.load(file, weights_only=False)
 
 
+def load(name):
+    """Return a new model with the state of format 1, and all that was saved of it."""
+    saved, model = read("format1", name), (MODELS | SURROGATES)[name]()
+    model.load_state_dict(saved["state"])
+    return model, saved
+
+
 def write(version, name, build):
     path = SAVED / version / f"{name}.pt.gz"
     if not path.exists():

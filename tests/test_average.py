@@ -9,7 +9,7 @@ from gpytorch.likelihoods import GaussianLikelihood
 from gpytorch.priors import LogNormalPrior
 from helpers import Tutorial, assert_close, dense_hat, layout, wave
 
-from gpytorch_hat import HatKernel, average, fit, lengthscale_bound
+from gpytorch_hat import HatKernel, SumKernel, average, fit, lengthscale_bound
 
 
 def test_against_brute_force_integration():
@@ -59,3 +59,15 @@ def test_bad_arguments():
         average(Tutorial(x, x), samples=0)
     with pytest.raises(ValueError, match="without a batch"):
         average(Tutorial(x, x.expand(2, -1), batch=[2]))
+
+
+@pytest.mark.parametrize("n", [2000, 2001])
+def test_the_prior_of_a_second_hat_is_not_cut(n):
+    x, hats = layout("grid", n), [HatKernel(), HatKernel()]
+    hats[0].lengthscale, hats[1].lengthscale = 80.0, 500.0
+    kernel = SumKernel(*hats).double().eval()
+    y = kernel(x).evaluate_kernel().zero_mean_mvn_samples(1)[0].detach()
+    model = Tutorial(x, y, kernel)
+    model.likelihood.noise = 2e-4
+    lengths = average(model, samples=1).hyperparameters["covar_module.kernels.0.lengthscale"]
+    assert lengths.item() == pytest.approx(80, abs=2)

@@ -1,5 +1,6 @@
 import copy
 
+import gpytorch
 import numpy as np
 import pytest
 import torch
@@ -7,13 +8,15 @@ from gpytorch.constraints import Interval
 from gpytorch.kernels import RBFKernel, ScaleKernel
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 from gpytorch.priors import LogNormalPrior
-from helpers import Tutorial, Twin, assert_close, dense_hat, layout, wave
+from helpers import Tutorial, Twin, assert_close, dense_hat, layout, make, wave
 
 from gpytorch_hat import (
     DeformationMonitor,
     DeformationWarning,
     HatGP,
     HatKernel,
+    SumKernel,
+    deformation,
     fit,
     lengthscale_bound,
 )
@@ -221,3 +224,71 @@ def test_a_quick_fit_is_silent_and_uses_no_randomness(capsys):
     fit(model, "lbfgs")
     assert capsys.readouterr() == ("", "")
     assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("strays", [[0.0], [0.0, 4e9], 300 * np.arange(100.0)])
+def test_stray_stamps_leave_the_fit_of_the_clean_series(strays):
+    path = torch.randn(3030, dtype=torch.float64).cumsum(0)
+    x, y = 1.7e9 + 300 * layout("grid", 3000), path[30:] - path[:-30] + 0.3 * torch.randn(3000)
+    clean = HatGP(x, y)
+    model = HatGP(np.append(x, strays), np.append(y, y[: len(strays)]))
+    fit(clean), fit(model)
+    assert lengthscale(model).item() == pytest.approx(lengthscale(clean).item(), rel=0.01)
+
+
+@pytest.mark.parametrize("shared_inputs", [False, True])
+@pytest.mark.parametrize("n", [60, 500])
+def test_each_member_loses_only_its_own_rows(n, shared_inputs):
+    x = layout("random", n).expand(4, -1) * (1 if shared_inputs else torch.arange(1, 5)[:, None])
+    y = wave(x).where(torch.rand(4, n) > torch.tensor([[0], [0.1], [0.1], [0.5]]), torch.nan)
+    model = Tutorial(x[0] if shared_inputs else x.unsqueeze(-1), y, batch=[4])
+    result = fit(model)
+    with gpytorch.settings.observation_nan_policy("mask"):
+        posterior = model(x[0, :20] + 0.1)
+    kernel, total = model.covar_module, 0
+    for k, known in enumerate(~y.isnan()):
+        values = (lengthscale(model)[k], model.likelihood.noise[k], kernel.outputscale[k])
+        alone = make(x[k, known], y[k, known], *(value.item() for value in values))
+        alone.mean_module.constant = model.mean_module.constant[k].item()
+        mean, covariance = Twin(alone).posterior(x[0, :20] + 0.1)
+        assert_close((posterior.mean[k], posterior.variance[k]), (mean, covariance.diagonal()))
+        bound = kernel.base_kernel.raw_lengthscale_constraint.data_bound[k]
+        assert bound == lengthscale_bound(x[k, known])
+        assert result.deformation.members[k].ratio == pytest.approx(deformation(alone).ratio)
+        total += Twin(alone).log_likelihood().item()
+        assert Twin(alone).log_likelihood() > fit(alone).log_likelihood - 1
+    assert result.log_likelihood == pytest.approx(total)
+
+
+def test_a_member_without_targets_is_named():
+    x = layout("grid", 20)
+    with pytest.raises(ValueError, match=r"NaN in member \(1,\)"):
+        fit(Tutorial(x, torch.stack([x, x * torch.nan]), batch=[2]))
+
+
+def test_a_noise_floor_that_binds_is_named():
+    x = layout("grid", 300)
+    y = wave(x)
+    result = fit(Tutorial(x, 0.003 * y))
+    assert result.noise_floor == pytest.approx(1e-4, rel=1e-3)
+    assert "floor of 0.0001" in str(result)
+    assert "noise_constraint" in str(result)
+    assert fit(Tutorial(x, y)).noise_floor is fit(HatGP(x, x.sin())).noise_floor is None
+
+
+def test_a_callback_sees_the_models_own_knots():
+    x, seen = layout("grid", 700), set()
+    model = HatGP(x, wave(x), [288], drift=False)
+    fit(model, "lbfgs", lambda model: seen.add(model.covar_module.kernels[1].base_kernel.knots))
+    assert seen == {288}
+
+
+@pytest.mark.parametrize("n", [2000, 2001, 25_000])
+def test_the_shorter_of_two_hats_is_found_at_any_size(n):
+    x = layout("grid", n)
+    paths = torch.randn(2, n + 900, dtype=torch.float64).cumsum(-1)
+    y = sum(path[lag : n + lag] - path[:n] for path, lag in zip(paths, (80, 900), strict=True))
+    model = Tutorial(x, y, SumKernel(ScaleKernel(HatKernel()), ScaleKernel(HatKernel())))
+    fit(model)
+    lengths = sorted(term.base_kernel.lengthscale.item() for term in model.covar_module.kernels)
+    assert lengths == pytest.approx([80, 900], abs=1)

@@ -4,9 +4,11 @@ import torch
 from helpers import LAYOUTS, dense_hat, layout
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.sparse.csgraph import connected_components
+from scipy.sparse.csgraph import connected_components, minimum_spanning_tree
+from scipy.spatial.distance import cdist
 
 from gpytorch_hat import DeformationWarning, HatKernel, lengthscale_bound
+from gpytorch_hat._kernels.spanning_tree import spanning_tree
 
 
 @pytest.mark.parametrize(("rule", "expected"), [("connected", 9), ("covered", 4.5), ("nearest", 1)])
@@ -103,6 +105,41 @@ def test_constant_and_discrete_columns():
     assert bound[0] < 0.2
     assert bound[1:].tolist() == [0, 1, 5]
     assert parts(x, bound * 1.001 + 1e-9) == 1
+
+
+@pytest.mark.parametrize("skip_outages", [False, True])
+@pytest.mark.parametrize("levels", [[2], [5], [2, 2, 3]])
+def test_discrete_columns_do_not_set_the_bounds_of_the_others(levels, skip_outages):
+    plane = torch.rand(200, 2, dtype=torch.float64)
+    x = torch.cat([plane, *(torch.randint(count, (200, 1)) for count in levels)], -1)
+    expected = lengthscale_bound(plane, skip_outages=skip_outages)
+    assert lengthscale_bound(x, skip_outages=skip_outages)[:2].tolist() == expected.tolist()
+
+
+def test_columns_that_are_all_discrete_stay_connected():
+    x = torch.randint(10, (200, 6)).double()
+    assert parts(x, lengthscale_bound(x, skip_outages=False) * 1.001) == 1
+
+
+@given(
+    n=st.integers(2, 300), d=st.integers(1, 5), clusters=st.integers(1, 30), seed=st.integers(0, 99)
+)
+def test_the_spanning_tree_is_that_of_all_distances(n, d, clusters, seed):
+    random = np.random.default_rng(seed)
+    centres = random.uniform(0, 50, (clusters, d))
+    points = centres[random.integers(clusters, size=n)] + random.normal(size=(n, d))
+    points = np.unique(np.vstack([points.round(seed % 3), np.full(d, -99)]), axis=0)
+    distances = cdist(points, points, "chebyshev")
+    edges, nearest = spanning_tree(points)
+    assert sorted(edges) == sorted(minimum_spanning_tree(distances).data)
+    assert nearest.tolist() == np.sort(distances)[:, 1].tolist()
+
+
+@pytest.mark.parametrize("d", [1, 2])
+def test_a_stray_input_sets_no_bound(d):
+    x = 1.7e9 + 300 * torch.rand(500, d, dtype=torch.float64)
+    stray = torch.cat([x, torch.full((1, d), -1e15)])
+    assert lengthscale_bound(stray).tolist() == pytest.approx(lengthscale_bound(x).tolist(), 0.1)
 
 
 def test_an_unknown_rule():

@@ -1,20 +1,12 @@
 """What a fresh process sees. `import botorch` changes linear_operator's defaults for good."""
 
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from helpers import run
 
 import gpytorch_hat
-
-
-def run(code):
-    command = [sys.executable, "-c", code]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parent)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 def test_a_small_fit_imports_no_compiler_and_no_botorch():
@@ -48,6 +40,38 @@ from gpytorch_hat._compiled import band
 print(band.__file__.startswith(sys.path[0]), band.solve.stats.cache_path)
 """)
     assert output == "200.0\nTrue None\n"
+
+
+def test_a_change_to_inlined_code_is_compiled_anew(tmp_path):
+    package = shutil.copytree(
+        Path(gpytorch_hat.__file__).parent,
+        tmp_path / "gpytorch_hat",
+        ignore=shutil.ignore_patterns("__pycache__"),
+    )
+    code = f"""
+import sys, torch
+sys.path.insert(0, {str(tmp_path)!r})
+from gpytorch_hat import HatKernel
+matrix = HatKernel().double()(torch.arange(400.0)).evaluate_kernel()
+print(matrix.add_jitter(1.0).solve(torch.ones(400))[200].item())
+"""
+    before, source = float(run(code)), package / "_compiled" / "simd.py"
+    source.write_text(source.read_text().replace("double(-0.0)", "double(0.5)"))
+    assert float(run(code)) != pytest.approx(before)
+
+
+def test_without_the_compiler_the_error_says_so():
+    output = run("""
+import os, pytest, torch
+os.environ["NUMBA_DISABLE_JIT"] = "1"
+from gpytorch_hat import HatGP
+x = torch.arange(400.0)
+for _ in range(2):
+    with pytest.raises(NotImplementedError, match="NUMBA_DISABLE_JIT"):
+        HatGP(x, x).eval()([200.2])
+print(HatGP(x[:99], x[:99]).eval()([50.2]).mean.round().item())
+""")
+    assert output == "50.0\n"
 
 
 def test_after_importing_botorch():

@@ -115,17 +115,56 @@ def test_indexing_a_batch_with_active_dims():
 
 
 class TestBounds:
-    def test_set_once_by_the_first_training_evaluation(self):
+    def test_set_by_the_first_training_evaluation(self):
         kernel = HatKernel().double()
         kernel(X, X + 0.1).to_dense()
         kernel.eval()(X * 7).to_dense()
         assert bound(kernel) == 0
         kernel.train()(X).to_dense()
-        kernel(X * 100).to_dense()
         assert isinstance(kernel.raw_lengthscale_constraint, Interval)
         assert bound(kernel) == 2
         assert kernel.raw_lengthscale_constraint.upper_bound >= 100 * 4
         assert kernel.lengthscale.item() == pytest.approx(4)
+
+    @pytest.mark.parametrize("d", [1, 2])
+    def test_all_the_data_correct_a_first_minibatch(self, d):
+        x = torch.cartesian_prod(*[torch.arange(10_000 ** (1 / d)).double() / 10] * d).view(-1, d)
+        kernel = HatKernel().double()
+        for rows in (torch.randperm(10_000)[:64], slice(None), slice(None, None, 99)) * 2:
+            kernel(x[rows]).evaluate_kernel()
+        assert bound(kernel).item() == pytest.approx(0.1)
+
+    def test_minibatches_are_pooled(self):
+        x, kernel = torch.arange(10_000).double() / 10, HatKernel().double()
+        for _ in range(3):
+            for rows in torch.randperm(10_000).split(64):
+                kernel(x[rows]).evaluate_kernel()
+        assert bound(kernel).item() == pytest.approx(0.1)
+
+    @pytest.mark.parametrize("unit", [0.01, 100])
+    def test_follow_new_training_data_unless_they_were_asked_for(self, unit):
+        x = layout("grid", 50)
+        own, asked = HatKernel().double(), HatKernel().double().initialize_from_data(x)
+        for kernel in (own, asked):
+            kernel(x).evaluate_kernel()
+            kernel(x * unit).evaluate_kernel()
+        assert (bound(own).item(), own.lengthscale.item()) == pytest.approx((unit, 2 * unit))
+        assert bound(asked) == 1
+
+    def test_stay_under_a_learned_warp(self):
+        kernel, stretch = HatKernel().double(), torch.ones((), requires_grad=True)
+        kernel(X * stretch).evaluate_kernel()
+        with torch.no_grad():
+            kernel(X * 0.3).evaluate_kernel()
+        assert bound(kernel) == 2
+
+    def test_start_in_the_same_place_after_each_reset(self):
+        kernel = HatKernel().double()
+        fresh = copy.deepcopy(kernel.state_dict())
+        for _ in range(3):
+            kernel.load_state_dict(fresh)
+            kernel(X).evaluate_kernel()
+            assert kernel.lengthscale.item() == pytest.approx(4)
 
     def test_follow_active_dims(self):
         x = torch.stack([X, 10 * X], -1)

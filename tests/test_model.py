@@ -80,7 +80,27 @@ def test_copies_of_a_record_count_once_but_true_repeats_stay():
     y = wave(x)
     doubled = HatGP(torch.cat([x, x[:9]]), torch.cat([y, y[:9]]))
     assert log_likelihood(doubled) == log_likelihood(HatGP(x, y))
-    assert len(HatGP(torch.cat([x, x[:9]]), torch.cat([y, y[:8], y[:1]])).train_targets) == 39
+    assert len(HatGP(torch.cat([x, x[:9]]), torch.cat([y, y[:8], y[:1]])).train_targets) == 31
+
+
+@pytest.mark.parametrize("step", [1e-9, 0.01, 0.25])
+def test_one_true_repeat_does_not_let_copies_collapse_the_noise(step):
+    x = layout("grid", 1000)
+    x = torch.cat([x, x[:1]])
+    y = (wave(x) / step).round() * step
+    y[-1] = y[0] + 0.25
+    model = HatGP(torch.cat([x, x[100:150]]), torch.cat([y, y[100:150]]))
+    fit(model)
+    assert len(model.train_targets) == 1001
+    assert model.likelihood.noise.item() == pytest.approx(0.08, abs=0.025)
+
+
+@pytest.mark.parametrize("repeats", [2, 7])
+@pytest.mark.parametrize(("noise", "pace"), [(0.1, 1), (0.3, 0.02), (1, 1), (5, 0.02), (30, 1)])
+def test_equal_readings_of_a_rounded_quantity_are_repeats(noise, pace, repeats):
+    x = layout("grid", 500).repeat(repeats)
+    y = (20 * (pace * x).sin() + noise * torch.randn_like(x)).round()
+    assert len(HatGP(x, y).train_targets) == len(x)
 
 
 def test_constant_targets_and_two_points():
@@ -124,13 +144,13 @@ def week(hours):
     return torch.sin(hours * 2 * torch.pi / 24) * (1 + (hours % 168 < 120))
 
 
-@pytest.mark.parametrize(("jitter", "knots"), [(0, [24, 168]), (0.7, [24, 168])])
+@pytest.mark.parametrize(("jitter", "knots"), [(0, [24, 168]), (0.7, [256, 256])])
 def test_seasons_fill_a_missing_day(jitter, knots, no_dense):
     x = 7.5 + layout("grid", 1000) + jitter * torch.rand(1000)
     y, held = week(x) + 0.1 * torch.randn(1000), (x > 500) & (x < 524)
     model = HatGP(x[~held], y[~held], periods=(24, 168))
     seasons = [term.base_kernel for term in model.covar_module.kernels[1:3]]
-    assert [season.knots for season in seasons] == pytest.approx(knots, rel=0.03 * (jitter > 0))
+    assert [season.knots for season in seasons] == knots
     assert fit(model).deformation.status == "ok"
     assert (model(x[held]).mean - week(x[held])).square().mean().sqrt() < 0.08
     assert_matches_twin(model, x[held] + 0.1, formula(model.covar_module), 1e-6)
@@ -144,9 +164,55 @@ def test_a_fine_season_keeps_its_knots_through_a_fit():
     assert result.log_likelihood == pytest.approx(log_likelihood(model.train()).item())
 
 
-def test_a_long_finely_sampled_series_has_no_drift_term():
-    x = layout("grid", 12_000)
-    assert [len(HatGP(x, x.sin(), [period]).covar_module.kernels) for period in (48, 288)] == [3, 2]
+@pytest.mark.parametrize("n", [600, 8063, 8064, 10_000, 10_001])
+def test_the_number_of_rows_chooses_no_term_and_no_knot(n):
+    x = layout("grid", n)
+    kernels = [term.base_kernel for term in HatGP(x, x.sin(), [288, 2016]).covar_module.kernels]
+    assert [getattr(kernel, "knots", None) for kernel in kernels] == [None, 288, 2016, None]
+
+
+def test_the_terms_can_be_chosen_and_are_printed():
+    x = layout("grid", 200)
+    model = HatGP(x, week(x), [24, 168], knots=[None, 21], drift=False)
+    text = str(fit(model, "lbfgs"))
+    assert re.findall(r"term: (\w+)", text) == ["HatKernel", *["PeriodicHatKernel"] * 2]
+    assert (
+        re.findall(r"knots=(\d+)", text) == re.findall(r"knots=(\d+)", repr(model)) == ["24", "21"]
+    )
+    with pytest.raises(ValueError, match="2 periods, but 3"):
+        HatGP(x, week(x), [24, 168], knots=[1, 2, 3])
+
+
+@pytest.mark.parametrize("n", [30, 3000])
+@pytest.mark.parametrize("stray", [-0.37, 11.01, 11.5])
+def test_one_row_off_the_grid_changes_no_knot(n, stray):
+    x = torch.cat([layout("grid", n), torch.tensor([stray])])
+    season = HatGP(x, wave(x), [24]).covar_module.kernels[1].base_kernel
+    assert (season.knots, season.origin) == (24, 0)
+
+
+def test_sparse_random_times_resolve_rush_hours():
+    def rush(hours):
+        return sum(a * (-((hours % 24 - at) ** 2) / 1.5).exp() for a, at in ((5, 8), (4, 17)))
+
+    x = 24 * 500 * torch.rand(2000, dtype=torch.float64)
+    model = HatGP(x, rush(x) + 0.2 * torch.randn(2000), [24])
+    fit(model, "lbfgs")
+    peaks = torch.tensor([6008.0, 6017.0])
+    assert_close(model(peaks).mean, rush(peaks), 0.05)
+
+
+@pytest.mark.parametrize("zone", ["Europe/Berlin", "dateutil/America/Chicago", "Australia/Sydney"])
+def test_seasons_follow_the_wall_clock(zone):
+    times = pd.date_range("2024-02-26", periods=24 * 50, freq="h", tz=zone)
+    truth = 3 * np.sin(np.arange(24) ** 2 / 9)[times.hour]
+    y, held = truth + 0.1 * np.random.default_rng(0).normal(size=len(times)), slice(-72, None)
+    errors = []
+    for x in (times, times.tz_convert("UTC")):
+        model = HatGP(x[:-72], y[:-72], pd.Timedelta("1D"))
+        fit(model, "lbfgs")
+        errors.append(np.std(model(times[held]).mean.detach().numpy() - truth[held]))
+    assert errors[0] < 0.05 < 0.5 < errors[1]
 
 
 def test_periods_take_the_form_of_the_times():

@@ -1,8 +1,10 @@
 """How the routines are compiled and run."""
 
 import contextlib
+import hashlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -21,9 +23,19 @@ _Result = TypeVar("_Result")
 # Numba does not, and without Numba's runtime (`_nrt`) a call counts no references.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 
+# Numba keys its cache on a routine's name and own file, but routines inline code from other files.
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_VERSION = hashlib.sha256(_SOURCES).hexdigest()[:12]
+
 
 def routine(function: _Function) -> _Function:
     """Compile a function that Python calls: cached on disk, and free of the GIL."""
+    if numba.config.DISABLE_JIT:
+        raise NotImplementedError(
+            "NUMBA_DISABLE_JIT is not supported: the sparse solvers use vector instructions that "
+            "exist only in compiled code. Unset it."
+        )
+    function.__qualname__ += f"_{_VERSION}"
     compiled = numba.njit(nogil=True, **_OPTIONS)(function)
     with contextlib.suppress(RuntimeError):  # Nowhere is writable, so each process compiles.
         compiled.enable_caching()

@@ -61,15 +61,14 @@ def components(model: ExactGP, x: Series) -> Components:
         TypeError: If the model's ``forward`` does not return a kernel's own output.
     """
     with replicate(model) as replica:
-        strategy, prior_mean, asked, kernels = replica.exact_view(x)
-        train, residual = strategy.training_data()
-        system, weights = train.system(), strategy.weights(train, residual)
+        train, weights, prior_mean, asked, kernels = replica.exact_view(x)
+        system = train.system()
 
         originals = dict(zip(replica.model.modules(), model.modules(), strict=True))
         terms = []
         for k, (kernel, operator) in enumerate(zip(kernels, asked.terms, strict=True)):
             posterior = PosteriorLinearOperator(operator, train, term=k)
-            mean = posterior.compact().cross()._matmul(weights).squeeze(-1)
+            mean = posterior.compact().cross().product(weights).squeeze(-1)
             moments: tuple[Tensor, ...]
             if isinstance(operator, DotLinearOperator | KnottedLinearOperator):
                 moments = _feature_moments(train.prior.terms[k], operator, system, weights)

@@ -4,14 +4,13 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from gpytorch.lazy import LazyEvaluatedKernelTensor
 from gpytorch.models import ExactGP
 from torch import Tensor
 
-from .._exact_gp import clock, hyperparameters
+from .._exact_gp import clock, columns, hyperparameters
 from .._kernels.gaps import line_gaps
-from .._kernels.hat import HatKernel
-from .._numbers import Series, as_numbers
+from .._numbers import Series, read_table
+from .._operators.terms import HatLinearOperator
 from .replica import Replica, replicate
 from .report import DeformationReport, Status
 from .search import SAMPLE, Search, search_box, search_line
@@ -31,7 +30,7 @@ def deformation(
     *completely deformed* if the two are equal. If it does not follow them, it is *underfit*.
     The model, its mode and the random state are left as they were.
 
-    For a 1-D hat the peak is exact within the 32 or more gaps whose midpoints are worst. For other
+    For a 1-D hat the peak is exact within the 300 gaps whose midpoints are worst. For other
     kernels, and in several dimensions, it is the worst point found.
 
     Args:
@@ -53,7 +52,7 @@ def deformation(
         if x.size(-1) == 1:
             lines = [line_gaps(member[:, 0], skip_outages) for member in members]
             outages = [tuple(map(tuple, line.outages.tolist())) for line in lines]
-            thorough = replica.is_exact and replica.model.prediction_strategy.sweeps_variances
+            thorough = replica.has_cheap_variances
             rows = zip(lines, boxes, _hat_lengthscales(replica), strict=True)
             searches = [search_line(*row, thorough) for row in rows]
         else:
@@ -104,7 +103,7 @@ def _boxes(replica: Replica, bounds: Series | None) -> Tensor:
     transform: Any = getattr(replica.model, "input_transform", None)
     box = torch.stack([x.amin(-2), x.amax(-2)], -2).double()
     if bounds is not None:
-        box = as_numbers(bounds, "bounds", clock(replica.model)).to(x.device)
+        box = read_table(bounds, "bounds", columns(replica.model)).values.to(x.device)
         box = box.unsqueeze(-1) if box.dim() == 1 else box
         if (
             box.shape[-2:] != (2, x.size(-1))
@@ -144,9 +143,9 @@ def _training_errors(replica: Replica) -> tuple[list[float], list[float]]:
     targets = replica.targets.double()
 
     def energy(centre: Tensor) -> Tensor:
-        return (targets - centre).square().sum((-2, -1)).expand(replica.batch).flatten()
+        return (targets - centre).square().nansum((-2, -1)).expand(replica.batch).flatten()
 
-    residual, spread = energy(after), energy(targets.mean(-2, keepdim=True))
+    residual, spread = energy(after), energy(targets.nanmean(-2, keepdim=True))
     errors = (residual / energy(before)).nan_to_num(0).sqrt()
     return errors.tolist(), torch.where(spread > 0, residual / spread, 0).tolist()
 
@@ -154,15 +153,12 @@ def _training_errors(replica: Replica) -> tuple[list[float], list[float]]:
 def _hat_lengthscales(replica: Replica) -> list[list[float]]:
     """Return each member's hat lengthscales in the user's unit, undoing an affine transform."""
     x = replica.inputs[0].double()
-    covariance = replica.model.prediction_strategy.train_prior_dist.lazy_covariance_matrix
-    seen = covariance.x1[..., :1] if isinstance(covariance, LazyEvaluatedKernelTensor) else x
-    unit = ((x.amax(-2) - x.amin(-2)) / (seen.amax(-2) - seen.amin(-2))).nan_to_num(1, 1)
-    hats = [module for module in replica.model.modules() if isinstance(module, HatKernel)]
-    count = replica.batch.numel()
-    members: list[list[float]] = [[] for _ in range(count)]
-    for hat in hats:
-        lengths = (hat.lengthscale[..., 0, 0] * unit[..., 0]).flatten().tolist()
-        for k, member in enumerate(members):
-            # A kernel's batch may stand for tasks; then all its lengthscales serve every member.
-            member += [lengths[k]] if len(lengths) == count else lengths
-    return members
+    terms = replica.train.prior.terms if replica.is_exact else ()
+    lengths = [x.new_empty(*replica.batch, 0)]
+    for hat in terms:
+        if isinstance(hat, HatLinearOperator) and hat.x1.size(-1) == 1:
+            unit = (x.amax(-2) - x.amin(-2)) / (hat.x1.amax(-2) - hat.x1.amin(-2))
+            lengths.append(
+                (hat.parameter[..., 0] * unit.nan_to_num(1, 1)).expand(*replica.batch, 1)
+            )
+    return torch.cat(lengths, -1).reshape(replica.batch.numel(), len(lengths) - 1).tolist()

@@ -7,6 +7,7 @@ from gpytorch.kernels import Kernel
 from gpytorch.models import ExactGP
 from torch import Tensor
 
+from .._kernels.evaluate import evaluate
 from .._linalg.batches import block_size
 from .._numbers import Series
 from .replica import replicate
@@ -39,13 +40,13 @@ def generalization_error(
     with replicate(model) as replica:
         if true_kernel is None:
             return replica.variances(x).posterior.squeeze(-1).clamp_min(0)
-        strategy, _, test, _ = replica.exact_view(x)
-        train, _ = strategy.training_data()
+        train, _, _, test, _ = replica.exact_view(x)
         system, inputs, queries = train.system(), replica.inputs[0], replica.complete(x)[0]
         noise = train.noise if true_noise is None else torch.as_tensor(true_noise).to(train.noise)
 
-        truth = copy.deepcopy(true_kernel).eval()  # Evaluating must not set a hat's bounds.
-        covariance, errors = truth(inputs).evaluate_kernel(), []
+        # Evaluating must not set a hat's bounds.
+        truth = copy.deepcopy(true_kernel).to(inputs.device).eval()
+        covariance, errors = evaluate(truth(inputs)), []
         step = block_size(inputs.size(-2))
         cross = test.cross(train.prior)
         for start in range(0, queries.size(-2), step):
@@ -54,6 +55,6 @@ def generalization_error(
                 covariance.dtype
             )
             spread = covariance @ weights + noise.unsqueeze(-1) * weights
-            shared = truth(inputs, points).to_dense()
+            shared = evaluate(truth(inputs, points)).to_dense()
             errors.append(truth(points, diag=True) + (weights * (spread - 2 * shared)).sum(-2))
         return torch.cat(errors, -1).clamp_min(0)

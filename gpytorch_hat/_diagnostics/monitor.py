@@ -10,6 +10,7 @@ from .._errors import DeformationWarning
 from .._exact_gp import BAD_HYPERPARAMETERS, require_exact_gp
 from .._numbers import Series
 from .deformation import check_threshold, deformation
+from .replica import training_copy
 from .report import DeformationReport
 
 
@@ -44,6 +45,9 @@ class DeformationMonitor:
         bounds: Series | None = None,
     ) -> None:
         require_exact_gp(model)
+        if model.train_targets.shape == (model.train_inputs[0].size(-2), 1):
+            with training_copy(model):  # Raises unless the model has one task in a column.
+                pass
         check_threshold(threshold)
         if every < 1:
             raise ValueError(f"every must be at least 1, but got {every}.")

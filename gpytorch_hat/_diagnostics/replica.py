@@ -2,26 +2,31 @@
 
 import contextlib
 import copy
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
-from gpytorch import settings
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import Kernel
 from gpytorch.lazy import LazyEvaluatedKernelTensor
 from gpytorch.models import ExactGP
-from torch import Tensor
+from linear_operator.operators import LinearOperator
+from torch import Tensor, nn
 
-from .._errors import DeformationWarning
-from .._exact_gp import clock, exact_settings, observed_rows, prior, require_exact_gp
-from .._kernels.strategy import ExactPredictionStrategy
+from .._exact_gp import columns, observations, observed_rows, prior, require_exact_gp
+from .._kernels.bounded import BoundedKernel
+from .._kernels.evaluate import evaluate
 from .._kernels.sum import split_terms
-from .._numbers import Series, as_numbers
-from .._operators.pointwise import SumKernelOperator
+from .._numbers import Series, read_table
+from .._operators.exact import ExactLinearOperator, NoisyLinearOperator
+from .._operators.memo import Memo
+from .._operators.pointwise import KernelOperator, SumKernelOperator
+from .._operators.posterior import PosteriorLinearOperator
+from .._operators.terms import PeriodicLinearOperator
 
-_BLOCK = 1024  # Queries at a time for other kernels, whose test covariance is dense.
+_BLOCK = 1024  # Queries at a time for other kernels, whose covariances are dense.
+_DROPOUT = nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout
 
 
 class Moments(NamedTuple):
@@ -32,90 +37,90 @@ class Moments(NamedTuple):
 
 
 class View(NamedTuple):
-    """An exact strategy for a model, its prior at some points, and the kernel of each term."""
+    """A model as a sum of exact terms: its data, its prior at some points, and their kernels."""
 
-    strategy: ExactPredictionStrategy
+    train: NoisyLinearOperator
+    weights: Tensor
     mean: Tensor
     covariance: SumKernelOperator
     kernels: tuple[Kernel, ...]
 
 
 class Replica:
-    """A model in eval mode that takes inputs as its user holds them. See ``replicate``."""
+    """Exact predictions of any ``ExactGP``, for inputs as its user holds them."""
 
     def __init__(self, model: ExactGP) -> None:
         self.model = model
         self.inputs, targets = model.train_inputs, model.train_targets
         model.eval()
-        with settings.skip_posterior_variances():
-            first = self._call([x[..., :1, :] for x in self.inputs])
-        self.batch = first.batch_shape
-        self.targets = targets if len(first.event_shape) > 1 else targets.unsqueeze(-1)
+        self._latent = model.forward(*model.train_inputs)
+        self.train, self._residual = self._condition(self._latent)
+        self.batch = torch.broadcast_shapes(self.train.batch_shape, self._residual.shape[:-1])
+        self.targets = targets if len(self._latent.event_shape) > 1 else targets.unsqueeze(-1)
 
     @property
     def is_exact(self) -> bool:
-        """Whether predictions take the package's own route."""
-        return isinstance(self.model.prediction_strategy, ExactPredictionStrategy)
+        """Whether the covariance is one of the package's operators, plus noise."""
+        return isinstance(getattr(self.train, "prior", None), KernelOperator)
+
+    @property
+    def has_cheap_variances(self) -> bool:
+        """Whether variances at all the inputs' midpoints cost about as much as a likelihood."""
+        if not self.is_exact or not self.train.sparse_structure():
+            return isinstance(self.train, ExactLinearOperator)
+        # An exact periodic hat has other features at new points than at the observed ones.
+        periodic = any(isinstance(term, PeriodicLinearOperator) for term in self.train.prior.terms)
+        return self.train.can_sweep() and not periodic
 
     def prior(self, x: Series) -> MultivariateNormal:
         """Return the prior at ``x``."""
-        with settings.prior_mode():
-            return self._call(self.complete(x))
+        return self.model.forward(*self._transformed(self.complete(x)))
 
     def exact_view(self, x: Series) -> View:
         """Return the model as a sum of exact terms, whatever its kernel, for points ``x``."""
-        stock, test = self.model.prediction_strategy, self.prior(x)
-        priors = stock.train_prior_dist, test
-        if (
-            not isinstance(test.lazy_covariance_matrix, LazyEvaluatedKernelTensor)
-            or test.mean.dim() > test.loc.dim()
-        ):
+        test = self.prior(x)
+        lazies = [dist.lazy_covariance_matrix for dist in (self._latent, test)]
+        is_plain = all(isinstance(lazy, LazyEvaluatedKernelTensor) for lazy in lazies)
+        if not is_plain or len(test.event_shape) > 1:
             raise TypeError(
-                "This needs a single-task model whose covariance is a plain `kernel(x)`."
+                "This needs a single-task model whose covariance is a plain, lazy `kernel(x)`."
             )
         (kernels, observed), (_, asked) = (
-            zip(*split_terms(lazy.kernel, [lazy.x1]), strict=True)
-            for lazy in (dist.lazy_covariance_matrix for dist in priors)
+            zip(*split_terms(lazy.kernel, [lazy.x1]), strict=True) for lazy in lazies
         )
-        train = MultivariateNormal(stock.train_prior_dist.mean, SumKernelOperator(*observed))
-        strategy = ExactPredictionStrategy(
-            stock.train_inputs, train, stock.train_labels, stock.likelihood
-        )
-        return View(strategy, test.mean, SumKernelOperator(*asked), kernels)
+        latent = MultivariateNormal(self._latent.mean, SumKernelOperator(*observed))
+        train, residual = self._condition(latent)
+        weights = train.system().solve(residual.unsqueeze(-1))
+        return View(train, weights, test.mean, SumKernelOperator(*asked), kernels)
 
     def means(self, x: Series | None = None) -> Moments:
         """Return the means at ``x``, or else at the training inputs."""
-        with settings.skip_posterior_variances():
-            return self._moments(self.inputs if x is None else self.complete(x), variance=False)
+        before, after = [], []
+        for test, cross in self._blocks(self.inputs if x is None else self.complete(x)):
+            before.append(test.loc)
+            after.append(test.loc + (cross @ self._weights).squeeze(-1).to(test.loc.dtype))
+        return self._by_task(before, after)
 
     def variances(self, x: Series) -> Moments:
         """Return the variances at ``x``, without the floor that GPyTorch puts under them."""
-        return self._moments(self.complete(x), variance=True)
-
-    def _moments(self, inputs: tuple[Tensor, ...], variance: bool) -> Moments:
-        def evaluate(block: tuple[Tensor, ...]) -> Tensor:
-            output = self._call(block)
-            values = output.lazy_covariance_matrix.diagonal() if variance else output.loc
-            rows = block[0].size(-2)
-            if getattr(output, "_interleaved", True):  # Multitask outputs come in two orders.
-                return values.unflatten(-1, (rows, -1)).expand(*self.batch, -1, -1)
-            return values.unflatten(-1, (-1, rows)).mT.expand(*self.batch, -1, -1)
-
-        size = max(1, inputs[0].size(-2)) if self.is_exact else _BLOCK
-        blocks = list(zip(*(x.split(size, -2) for x in inputs), strict=True))
-        with settings.prior_mode():
-            before = torch.cat([evaluate(block) for block in blocks], -2)
-        return Moments(before, torch.cat([evaluate(block) for block in blocks], -2))
-
-    def _call(self, inputs: tuple[Tensor, ...] | list[Tensor]) -> MultivariateNormal:
-        # BoTorch's models leave their input transform to the caller in eval mode.
-        transform = getattr(self.model, "transform_inputs", lambda x: x)
-        return self.model(transform(inputs[0]), *inputs[1:])
+        before, after = [], []
+        for test, cross in self._blocks(self.complete(x)):
+            covariance = evaluate(test.lazy_covariance_matrix)
+            before.append(covariance.diagonal())
+            if self.is_exact:
+                kernel = _without_jitter(covariance)
+                jitter = before[-1] - kernel.diagonal()
+                after.append(PosteriorLinearOperator(kernel, self.train).diagonal() + jitter)
+            else:
+                columns = cross.mT.contiguous()
+                explained = (columns * self.train.solve(columns)).sum(-2)
+                after.append(before[-1] - explained.to(covariance.dtype))
+        return self._by_task(before, after)
 
     def complete(self, x: Series) -> tuple[Tensor, ...]:
         """Add any further inputs of the model, such as a task index, from the nearest row."""
         first, *others = self.inputs
-        x = as_numbers(x, "x", clock(self.model))
+        x = read_table(x, "x", columns(self.model)).values
         x = x.unsqueeze(-1) if x.dim() == 1 else x
         x = x.to(first.device, first.dtype if first.is_floating_point() else torch.float64)
         if not others:
@@ -125,23 +130,74 @@ class Replica:
             other.expand(*self.batch, -1, -1).take_along_dim(nearest, -2) for other in others
         )
 
+    def _condition(self, latent: MultivariateNormal) -> tuple[LinearOperator, Tensor]:
+        """Return the targets' covariance, which keeps its factor, and the residuals."""
+        train, residual, _ = observations(self.model, latent)
+        if isinstance(train, ExactLinearOperator):
+            noisy = train.compact().add_jitter(0.0)
+            return NoisyLinearOperator(noisy.prior, noisy.noise, Memo()), residual.double()
+        return train, residual
+
+    @cached_property
+    def _weights(self) -> Tensor:
+        return self.train.solve(self._residual.unsqueeze(-1))
+
+    def _blocks(
+        self, inputs: tuple[Tensor, ...]
+    ) -> Iterator[tuple[MultivariateNormal, Tensor | LinearOperator]]:
+        """Yield the prior at some of the inputs, and their covariance with the training inputs."""
+        inputs = self._transformed(inputs)
+        if self.is_exact:
+            test = self.model.forward(*inputs)
+            kernel = _without_jitter(evaluate(test.lazy_covariance_matrix))
+            yield test, kernel.compact().cross(self.train.prior)
+            return
+        count = self._residual.size(-1)
+        for block in zip(*(x.split(_BLOCK, -2) for x in inputs), strict=True):
+            joint = self.model.forward(*map(_join, self.model.train_inputs, block))
+            cross = evaluate(joint.lazy_covariance_matrix[..., count:, :count]).to_dense()
+            yield self.model.forward(*block), cross.to(self._residual.dtype)
+
+    def _by_task(self, *moments: list[Tensor]) -> Moments:
+        shape = -1, self.targets.size(-1)
+        joined = (torch.cat(blocks, -1).unflatten(-1, shape) for blocks in moments)
+        before, after = torch.broadcast_tensors(*joined)
+        batch = torch.broadcast_shapes(self.batch, after.shape[:-2])
+        return Moments(before.expand(*batch, -1, -1), after.expand(*batch, -1, -1))
+
+    def _transformed(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        # A model may leave its input transform to the caller in eval mode, as BoTorch's do.
+        transform = getattr(self.model, "transform_inputs", lambda x: x)
+        return transform(inputs[0]), *inputs[1:]
+
+
+def _without_jitter(covariance: LinearOperator) -> KernelOperator:
+    return covariance.prior if isinstance(covariance, NoisyLinearOperator) else covariance
+
+
+def _join(first: Tensor, second: Tensor) -> Tensor:
+    batch = torch.broadcast_shapes(first.shape[:-2], second.shape[:-2])
+    return torch.cat([first.expand(*batch, -1, -1), second.expand(*batch, -1, -1)], -2)
+
 
 @contextlib.contextmanager
 def training_copy(model: ExactGP) -> Iterator[ExactGP]:
     """Copy a model, less its rows without a target, leaving it and the random state untouched."""
     require_exact_gp(model)
     data = (*model.train_inputs, model.train_targets)
-    devices = [data[0].device] if data[0].is_cuda else []
-    with torch.no_grad(), torch.random.fork_rng(devices), exact_settings():
+    with torch.no_grad():
         twin = copy.deepcopy(model, {id(tensor): tensor.detach() for tensor in data})
         twin.train()  # BoTorch's models show their untransformed inputs only in this mode.
         for child in twin.children():  # A bound or a transform must not be set unless it is due.
             child.train(model.training)
+        for module in twin.modules():
+            if isinstance(module, _DROPOUT):
+                module.eval()
+            elif isinstance(module, BoundedKernel):
+                module._warns = False  # The original will.
         with observed_rows(twin):
-            if model.training:  # The next step would do this, and so set them.
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore", DeformationWarning)
-                    prior(twin).lazy_covariance_matrix.evaluate_kernel()
+            if model.training:  # Sets the bounds that the original's next step would set.
+                evaluate(prior(twin).lazy_covariance_matrix)
             yield twin
 
 

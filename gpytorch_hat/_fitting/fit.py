@@ -1,23 +1,29 @@
 """``fit``: bounds from the data, a search, and a verdict."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import get_args
 
 import numpy as np
 import torch
+from gpytorch.kernels import Kernel
 from gpytorch.models import ExactGP
+from linear_operator.utils.errors import NanError, NotPSDError
 from tqdm.auto import tqdm
 
 from .._diagnostics.deformation import deformation
 from .._diagnostics.report import DeformationReport
-from .._exact_gp import exact_settings, likelihood_terms, observed_rows, require_exact_gp
-from .lengthscales import bind_kernels, free_lengthscales
+from .._exact_gp import likelihood_terms, observed_rows, require_exact_gp
+from .._kernels.bounded import BoundedKernel
+from .lengthscales import Lengthscale, bind_kernels, free_lengthscales
 from .objective import Objective
-from .search import Method, Search, coarse_seasons
+from .search import FineSeasons, Method, Search
 
 _BINDS = 0.01  # The distance from a bound, in log lengthscale, that counts as being on it.
+_NEAR_FLOOR = 0.05  # The same for the noise.
+_NEGLIGIBLE_NOISE = 1e-7  # As a share of the targets' variance.
+_CANNOT_COMPUTE = MemoryError, torch.OutOfMemoryError, NanError, NotPSDError
 
 
 @dataclass(frozen=True)
@@ -29,15 +35,20 @@ class FitResult:
         deformation: The report on the fitted model.
         bound_binds: Whether a lengthscale ended on one of its bounds.
         stopped: Whether the callback ended the search.
+        terms: The model's kernels, each with the choices that define it, such as its knots.
+        noise_floor: The lower bound of the noise's constraint, if that held the noise up.
     """
 
     log_likelihood: float
     deformation: DeformationReport
     bound_binds: bool
     stopped: bool
+    terms: tuple[str, ...] = ()
+    noise_floor: float | None = None
 
     def __str__(self) -> str:
         lines = [f"log likelihood: {self.log_likelihood:,.2f} nats"]
+        lines += [f"  term: {term}" for term in self.terms]
         for name, value in self.deformation.hyperparameters.items():
             if value.numel() <= 10:
                 unit = " s" if self.deformation._clock and name.endswith("lengthscale") else ""
@@ -45,6 +56,12 @@ class FitResult:
                 lines.append(f"  {name}: {numbers}")
         if self.bound_binds:
             lines.append("  A lengthscale is on its bound: the likelihood alone would go past it.")
+        if self.noise_floor is not None:
+            lines.append(
+                f"  The noise is held up by its constraint's floor of {self.noise_floor:.3g}, so "
+                "the bands may be too wide. Standardise the targets, or give the likelihood a "
+                "lower floor: `noise_constraint=GreaterThan(1e-8 * y.var())`."
+            )
         if self.stopped:
             lines.append("  The callback stopped the search early.")
         return "\n".join([*lines, str(self.deformation)])
@@ -63,8 +80,8 @@ def fit(
     """Maximise the marginal likelihood of an ``ExactGP``, and leave it in eval mode.
 
     Each hat's bounds are first set afresh from the training data. Priors count, frozen
-    parameters stay, and rows whose target is NaN are left out. However the search ends, by
-    an error or an interrupt too, the model holds the best state that was found.
+    parameters stay, and rows whose target is NaN are left out. After an interrupt, or an error
+    in the model's own code, the model holds the best state that was found.
 
     Args:
         model: Any ``ExactGP``.
@@ -77,45 +94,107 @@ def fit(
 
     Raises:
         ValueError: If the data are not finite, their shapes do not agree, or they hold fewer
-            than two distinct inputs. The model is then as it was.
+            than two distinct inputs. After this and the following, the model is as it was.
         NotPSDError: If the covariance was singular wherever it was tried.
+        MemoryError: If an evaluation would not fit in memory; on a GPU, torch's own error.
     """
     require_exact_gp(model)
     if method not in get_args(Method):
         raise ValueError(f"method must be one of {get_args(Method)}, but got {method!r}.")
 
-    def on_step() -> None:
-        if callback is not None and callback(model) is True:
-            raise _Stopped
-
-    stopped, was_training = False, model.training
-    with contextlib.ExitStack() as stack:
-        stack.callback(lambda: model.train(was_training))
-        model.train()
-        stack.enter_context(exact_settings())
-        stack.enter_context(observed_rows(model))
-        kernels = bind_kernels(model)
-        bar = stack.enter_context(tqdm(desc="fit", delay=2, leave=False, disable=not progress))
-        objective = Objective(model, bar.update)
-        lengthscales = free_lengthscales(kernels, objective)
-        search = Search(objective, lengthscales, on_step)
-        bar.total = search.expected_evaluations(method)
-        try:
-            with coarse_seasons(model) as coarsened:
-                search.run(method)
-            if coarsened:
-                search.refine()
-        except _Stopped:
-            stopped = True
-        finally:
-            objective.coordinates.write(objective.best_point)
-        with torch.no_grad():
-            log_likelihood = float(sum(term.sum() for term in likelihood_terms(model)))
-        was_training = False
+    with _training(model), _undone_on_failure(model):
+        with (
+            observed_rows(model),
+            tqdm(desc="fit", delay=2, leave=False, disable=not progress) as bar,
+        ):
+            kernels = bind_kernels(model)
+            objective = Objective(model, bar.update)
+            lengthscales = free_lengthscales(kernels, objective)
+            stopped = _search(model, objective, lengthscales, method, callback, bar)
+            with torch.no_grad():
+                log_likelihood = float(sum(term.sum() for term in likelihood_terms(model)))
+        report = deformation(model.eval())
 
     coordinates, columns = objective.coordinates, [length.column for length in lengthscales]
     room = np.minimum(
         objective.best_point - coordinates.lower, coordinates.upper - objective.best_point
     )
     binds = bool((room[:, columns] < _BINDS).any())
-    return FitResult(log_likelihood, deformation(model), binds, stopped)
+    return FitResult(log_likelihood, report, binds, stopped, _terms(model), _noise_floor(objective))
+
+
+def _search(
+    model: ExactGP,
+    objective: Objective,
+    lengthscales: list[Lengthscale],
+    method: Method,
+    callback: Callable[[ExactGP], object] | None,
+    bar: tqdm,
+) -> bool:
+    """Move the model to the best point that is found; return whether the callback stopped that."""
+    seasons = FineSeasons(model)
+
+    def on_step() -> None:
+        with seasons.thinned(False):
+            if callback is not None and callback(model) is True:
+                raise _Stopped
+
+    search = Search(objective, lengthscales, on_step)
+    bar.total = search.expected_evaluations(method)
+    try:
+        with seasons.thinned():
+            search.run(method)
+        if seasons.knots:
+            search.refine()
+    except _Stopped:
+        return True
+    finally:
+        objective.coordinates.write(objective.best_point)
+    return False
+
+
+@contextlib.contextmanager
+def _training(model: ExactGP) -> Iterator[None]:
+    """Enter training mode, and go back to the former mode after an error."""
+    was_training = model.training
+    model.train()
+    try:
+        yield
+    except BaseException:
+        model.train(was_training)
+        raise
+
+
+@contextlib.contextmanager
+def _undone_on_failure(model: ExactGP) -> Iterator[None]:
+    """Put back the parameters and their bounds if the fit cannot be computed."""
+    state = {name: tensor.detach().clone() for name, tensor in _tensors(model)}
+    try:
+        yield
+    except _CANNOT_COMPUTE:
+        with torch.no_grad():
+            for name, tensor in _tensors(model):
+                if name in state and state[name].shape == tensor.shape:
+                    tensor.copy_(state[name])
+        for module in model.modules():
+            if isinstance(module, BoundedKernel):
+                module._history = None
+        raise
+
+
+def _tensors(model: ExactGP) -> list[tuple[str, torch.Tensor]]:
+    return [*model.named_parameters(), *model.named_buffers()]
+
+
+def _terms(model: ExactGP) -> tuple[str, ...]:
+    kernels = (module for module in model.modules() if isinstance(module, Kernel))
+    leaves = (kernel for kernel in kernels if not any(kernel.sub_kernels()))
+    return tuple(f"{type(leaf).__name__.lstrip('_')}({leaf.extra_repr()})" for leaf in leaves)
+
+
+def _noise_floor(objective: Objective) -> float | None:
+    """Return the lower bound that a noise variance ended on, unless it is negligible."""
+    coordinates, floors = objective.coordinates, np.exp(objective.coordinates.lower)
+    binds = coordinates.is_noise & (objective.best_point - coordinates.lower < _NEAR_FLOOR)
+    binds &= floors > _NEGLIGIBLE_NOISE * objective.spread**2
+    return float(floors[binds].max()) if binds.any() else None

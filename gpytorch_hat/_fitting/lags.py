@@ -11,6 +11,7 @@ import torch
 from scipy.fft import next_fast_len
 from torch import Tensor
 
+from .._kernels.gaps import line_gaps
 from .._linalg.prefix import sorting
 
 _MOST_CELLS = 8  # Grid cells for each observation, however sparse the series.
@@ -20,11 +21,15 @@ class Lags:
     """The autocorrelation of a series' increments, interpolated to its usual spacing."""
 
     def __init__(self, x: Tensor, y: Tensor) -> None:
+        x, y = x[~y.isnan()], y[~y.isnan()]
         if (order := sorting(x)) is not None:
             x, y = x[order], y[order]
         points, index, counts = x.unique_consecutive(return_inverse=True, return_counts=True)
         means, gaps = torch.zeros_like(points).index_add_(0, index, y) / counts, points.diff()
-        span = gaps.sum().item()
+        # A gap that is longer than the rest of the series holds no lag, and is shortened.
+        self.length = line_gaps(points, True).length.item()
+        gaps = gaps.clamp_max(self.length)
+        points, span = torch.nn.functional.pad(gaps.cumsum(0), (1, 0)), gaps.sum().item()
         self.spacing = max(gaps.median().item(), span / (_MOST_CELLS * len(x)))
         cells = torch.arange(round(span / self.spacing) + 1, dtype=x.dtype, device=x.device)
         grid = points[0] + self.spacing * cells

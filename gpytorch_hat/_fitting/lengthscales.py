@@ -9,13 +9,11 @@ from torch import Tensor
 
 from .._exact_gp import prior
 from .._kernels.bounded import BoundedKernel, Extent
+from .._kernels.evaluate import evaluate
 from .._kernels.hat import HatKernel
+from .._kernels.history import InputHistory
 from .lags import Lags
 from .objective import Objective
-
-# A solve costs about n times the square of the samples that the second-longest hat spans.
-_SHORT_SERIES = 2000
-_SHORT_HAT = 32
 
 
 class Bound(NamedTuple):
@@ -27,11 +25,15 @@ class Bound(NamedTuple):
 
 
 class Lengthscale(NamedTuple):
-    """A column of the coordinates, with each series' range in logarithms."""
+    """A column of the coordinates, with each series' range in logarithms.
+
+    The range ends at ``high``, and would end at ``usual_high`` but for stray inputs.
+    """
 
     column: int
     low: np.ndarray
     high: np.ndarray
+    usual_high: np.ndarray
     lags: list[Lags]
 
 
@@ -43,7 +45,7 @@ def measure_kernels(model: ExactGP) -> list[Bound]:
         for kernel in kernels:
             kernel._recorded = seen[kernel]
         with torch.no_grad():
-            prior(model).lazy_covariance_matrix.evaluate_kernel()
+            evaluate(prior(model).lazy_covariance_matrix)
     finally:
         for kernel in kernels:
             kernel._recorded = None
@@ -53,8 +55,9 @@ def measure_kernels(model: ExactGP) -> list[Bound]:
 def bind_kernels(model: ExactGP) -> list[Bound]:
     """Set the bounds from the training inputs: for all kernels or, on bad data, for none."""
     bounds = measure_kernels(model)
-    for kernel, _, extent in bounds:
+    for kernel, x, extent in bounds:
         kernel._place(extent, honour=not kernel.raw_lengthscale.requires_grad)
+        kernel._history = InputHistory(x)
     return bounds
 
 
@@ -79,21 +82,12 @@ def free_lengthscales(bounds: list[Bound], objective: Objective) -> list[Lengths
             # A user's own constraint may reach below the gaps, or lie wholly apart from them.
             lower, upper = coordinates.lower[:, column], coordinates.upper[:, column]
             low = np.clip(np.log(bound[:, k] / 4), lower, np.maximum(lower, upper - 1))
-            high = np.minimum(
-                np.maximum(np.log(span[:, k] * (2 if x.size(-1) == 1 else 20)), low + 1), upper
+            length = span[:, k]
+            if lags:
+                length = np.array([each.length for each in lags])
+            high, usual_high = (
+                np.clip(np.log(end * (2 if x.size(-1) == 1 else 20)), low + 1, upper)
+                for end in (span[:, k], length)
             )
-            found.append(Lengthscale(column, low, high, lags))
-    return _keep_sparse(found, objective)
-
-
-def _keep_sparse(found: list[Lengthscale], objective: Objective) -> list[Lengthscale]:
-    """Scan all hats of a long series but the longest over short lengthscales only, and first."""
-    hats = sorted((f for f in found if f.lags), key=lambda f: objective.best_point[0, f.column])
-    others = [length for length in found if not length.lags]
-    if objective.targets.shape[-1] <= _SHORT_SERIES:
-        return hats + others
-    short = []
-    for hat in hats[:-1]:
-        limit = np.log([_SHORT_HAT * lags.spacing for lags in hat.lags])
-        short.append(hat._replace(high=np.minimum(hat.high, np.maximum(limit, hat.low + 1))))
-    return short + others + hats[-1:]
+            found.append(Lengthscale(column, low, high, usual_high, lags))
+    return found

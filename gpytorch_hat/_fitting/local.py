@@ -73,7 +73,7 @@ def adam(objective: Objective, start: np.ndarray, steps: int, on_step: Callable[
     """Climb from ``start`` by Adam, with a learning rate that falls from 0.1 to zero."""
     coordinates = objective.coordinates
     sizes = np.where(coordinates.is_level, objective.spread, 1.0)
-    moves = torch.zeros(start.shape, dtype=torch.float64)
+    moves = torch.zeros(start.shape, dtype=torch.float64, device="cpu")
     optimizer = torch.optim.Adam([moves], lr=0.1, maximize=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     for _ in range(steps):

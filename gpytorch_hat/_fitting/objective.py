@@ -36,7 +36,7 @@ class Objective:
         self.coordinates = Coordinates(model, self._batch)
         rows = self.coordinates.rows
         self.targets = targets.expand(self._batch + output.event_shape).reshape(rows, -1).double()
-        self.level = self.targets.mean(-1, keepdim=True).numpy(force=True)
+        self.level = self.targets.nanmean(-1, keepdim=True).numpy(force=True)
         self.spread = spread(self.targets).numpy(force=True)
         self.best_point = self.coordinates.clip(self.coordinates.read())
         self.best_value = np.full(rows, -np.inf)
@@ -50,7 +50,7 @@ class Objective:
             with torch.enable_grad():
                 total, data_fit = self._total()
                 slopes = self.coordinates.gradients(total, *([data_fit] if with_pull else []))
-        except (*BAD_HYPERPARAMETERS, MemoryError):
+        except BAD_HYPERPARAMETERS:
             zeros = np.zeros_like(point)
             return Evaluation(point, np.full(len(point), -np.inf), zeros, zeros)
         value = np.nan_to_num(total.numpy(force=True), nan=-np.inf, neginf=-np.inf)

@@ -76,14 +76,14 @@ def lml_profile(
         initial, rows = copy.deepcopy(twin.state_dict()), []
         for value in values:
             twin.load_state_dict(initial)
-            raw.fill_(value)
+            raw.fill_(value.item())
             if optimize:
                 _optimize(twin)
             try:
                 rows.append(torch.stack(likelihood_terms(twin)))
             except BAD_HYPERPARAMETERS:
-                rows.append(values.new_tensor(np.nan))
-    blank = values.new_zeros(3, *max((row.shape[1:] for row in rows), key=len))
+                rows.append(torch.tensor(np.nan, device="cpu"))
+    blank = values.new_zeros(3, *max((row.shape[1:] for row in rows), key=len), device="cpu")
     return LikelihoodTerms(*torch.stack([row.cpu() + blank for row in rows], 1))
 
 

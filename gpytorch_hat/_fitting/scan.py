@@ -5,11 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from .lags import Lags
+from .lengthscales import Lengthscale
 from .objective import Objective
 from .variances import Step, balance
 
 _ZOOMS = (6, 4, 2)  # How many of the best candidates each round looks around.
 _NEIGHBOURS = (-2, -1, 1, 2)
+_MOST_RANGES = 3  # How many times the usual range a scan may cover.
+_LOOK_AHEAD = 0.7  # How far past its best candidate a costly scan goes, in log lengthscale.
 
 
 class Scan:
@@ -24,12 +27,24 @@ class Scan:
         self._steps: list[Step] = []
         self.width = np.zeros(len(self._rows))  # The resolution reached, in log lengthscale.
 
-    def run(self, start: Step, low: np.ndarray, high: np.ndarray, cells: int) -> None:
-        """Cover the log lengthscales from ``low`` to ``high``, then zoom in on the best."""
-        self._steps, self.width = [start], (high - low) / cells
+    def run(self, start: Step, length: Lengthscale, cells: int, affordable: np.ndarray) -> None:
+        """Cover the usual range with ``cells`` and any more as finely, then zoom in on the best.
+
+        Beyond ``affordable``, the scan goes on only while its latest candidates are the best.
+        """
+        low, high = length.low, length.high
+        self._steps, self.width = [start], (np.minimum(length.usual_high, affordable) - low) / cells
         step = self._try(start.restart, low, snap=False)
-        for cell in range(cells):
-            step = self._try(step.restart, low + (cell + 0.5) * self.width)
+        for cell in range(_MOST_RANGES * cells):
+            centre = low + (cell + 0.5) * self.width
+            is_due = centre < high
+            if np.any(centre > affordable):
+                scanned = self._steps[1:]
+                best = np.stack([each.score for each in scanned]).argmax(0)
+                is_due &= centre < np.maximum(affordable, low + best * self.width + _LOOK_AHEAD)
+            if not is_due.any():
+                break
+            step = self._try(step.restart, np.where(is_due, centre, step.point[:, self._column]))
         for count in _ZOOMS:
             self._race(cells // 5)
             leaders = self.leaders(max(1, count * cells // 64))

@@ -24,6 +24,9 @@ _HOPELESS = 20.0  # Nats behind the best from which a peak is not worth polishin
 _FEW_VARIANCES = 2  # More compete for the same observations, and need L-BFGS to sort them out.
 _ADAM_STEPS = 200
 _FINE_KNOTS, _COARSE_KNOTS = 256, 168
+# A solve costs about n times the square of the samples that the second-longest hat spans. These
+# allow any length at 2,000 observations, and fall smoothly to 32 samples at about 22,000.
+_SHORT_HAT, _SECOND_HAT_BUDGET = 32, 1.6e10
 
 
 class Search:
@@ -32,6 +35,11 @@ class Search:
     def __init__(
         self, objective: Objective, lengthscales: list[Lengthscale], on_step: Callable[[], None]
     ) -> None:
+        # Hats are scanned from the shortest, and the longest after all other lengthscales.
+        hats = [length for length in lengthscales if length.lags]
+        hats.sort(key=lambda length: objective.best_point[0, length.column])
+        others = [length for length in lengthscales if not length.lags]
+        lengthscales = hats[:-1] + others + hats[-1:]
         self._objective, self._lengthscales, self._on_step = objective, lengthscales, on_step
         self._columns = [length.column for length in lengthscales]
         # The step of each lengthscale that a climb starts with, in its logarithm.
@@ -64,7 +72,7 @@ class Search:
         objective, start = self._objective, self._objective.best_point.copy()
         objective(start)
         # A series is scanned from its short end, and a long lengthscale would hide a bad mean.
-        for column, low, _, lags in self._lengthscales:
+        for column, low, *_, lags in self._lengthscales:
             if lags:
                 start[:, column] = low + np.log(2)
         leaders = [settle(objective, start)]
@@ -73,12 +81,20 @@ class Search:
             leaders = [self._best()]
         for k, length in enumerate(self._lengthscales):
             scan = Scan(objective, length.column, length.lags)
-            scan.run(leaders[0], length.low, length.high, self._cells(length))
+            scan.run(leaders[0], length, self._cells(length), self._affordable(length))
             leaders, self._widths[:, k] = scan.leaders(_POLISHED), scan.width
         for leader in leaders:
             if leader is leaders[0] or np.any(leader.hope > objective.best_value - _HOPELESS):
                 self._climb(leader, 15)
         return self._best()
+
+    def _affordable(self, length: Lengthscale) -> np.ndarray:
+        """Return the log lengthscale up to which a scan tries every cell."""
+        if not length.lags or length is self._lengthscales[-1]:
+            return length.high
+        samples = max(_SHORT_HAT, _SECOND_HAT_BUDGET / self._objective.targets.size(-1) ** 2)
+        limit = np.log([samples * lags.spacing for lags in length.lags])
+        return np.minimum(length.high, np.maximum(limit, length.low + 1))
 
     def _cells(self, length: Lengthscale) -> int:
         hats = sum(bool(other.lags) for other in self._lengthscales)
@@ -98,15 +114,23 @@ class Search:
         return balance(self._objective, self._objective.best_point)
 
 
-@contextlib.contextmanager
-def coarse_seasons(model: ExactGP) -> Iterator[bool]:
-    """Thin the knots of fine seasons, whose cost is cubic; yield whether there are any."""
-    seasons = (module for module in model.modules() if isinstance(module, PeriodicHatKernel))
-    fine = {season: season.knots for season in seasons if (season.knots or 0) > _FINE_KNOTS}
-    try:
-        for season in fine:
-            season.knots = _COARSE_KNOTS
-        yield bool(fine)
-    finally:
-        for season, knots in fine.items():
-            season.knots = knots
+class FineSeasons:
+    """The seasons of a model whose knots, at a cubic cost, are too many to search with."""
+
+    def __init__(self, model: ExactGP) -> None:
+        seasons = (module for module in model.modules() if isinstance(module, PeriodicHatKernel))
+        self.knots = {
+            season: season.knots for season in seasons if (season.knots or 0) > _FINE_KNOTS
+        }
+
+    @contextlib.contextmanager
+    def thinned(self, is_thinned: bool = True) -> Iterator[None]:
+        """Give them few knots for a while, or else their own."""
+        before = {season: season.knots for season in self.knots}
+        try:
+            for season, knots in self.knots.items():
+                season.knots = _COARSE_KNOTS if is_thinned else knots
+            yield
+        finally:
+            for season, knots in before.items():
+                season.knots = knots

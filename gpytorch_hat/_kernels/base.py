@@ -1,27 +1,55 @@
 """What the package's kernels have in common."""
 
-import warnings
 from abc import abstractmethod
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import torch
-from gpytorch import settings
-from gpytorch.kernels import Kernel
-from gpytorch.utils.warnings import NumericalWarning
-from linear_operator.operators import LinearOperator
+from gpytorch.kernels import AdditiveKernel, Kernel, ScaleKernel
+from gpytorch.lazy import LazyEvaluatedKernelTensor
+from linear_operator.operators import DiagLinearOperator, LinearOperator, to_linear_operator
 from torch import Tensor
 
 from .._operators.pointwise import KernelOperator
+from .._state import pop_structure, write_structure
 from .strategy import ExactPredictionStrategy
 
-_MASKED = (
-    'Under `observation_nan_policy("mask")` GPyTorch estimates the likelihood by CG without asking '
-    "the kernel. For the exact one, leave out the rows whose target is NaN, as `fit` does."
-)
+
+class ExactLazyKernel(LazyEvaluatedKernelTensor):
+    """A lazy kernel matrix that is evaluated without switching a setting of the whole process."""
+
+    @classmethod
+    def of(cls, kernel: Kernel, x: Tensor) -> Self:
+        """Return ``kernel(x)``."""
+        x = x if kernel.active_dims is None else x.index_select(-1, kernel.active_dims)
+        return cls(x, x, kernel)
+
+    def evaluate_kernel(self) -> LinearOperator:
+        if not is_exact(self.kernel):
+            return super().evaluate_kernel()
+        if "_matrix" not in vars(self):
+            with torch.set_grad_enabled(self._is_grad_enabled):
+                matrix = self.kernel.forward(
+                    self.x1, self.x2, last_dim_is_batch=self.last_dim_is_batch, **self.params
+                )
+            self._matrix = to_linear_operator(matrix)
+        return self._matrix
+
+    def __add__(self, other: Any) -> LinearOperator:
+        if isinstance(other, DiagLinearOperator) and is_exact(self.kernel):
+            return self.evaluate_kernel() + other
+        return super().__add__(other)
+
+    def add_diagonal(self, diag: Tensor) -> LinearOperator:
+        # A stock sum keeps the likelihood exact, but hands predictions to CG.
+        if self.kernel.training:
+            return super().add_diagonal(diag)
+        return self.evaluate_kernel().add_diagonal(diag)
 
 
 class ExactKernel(Kernel):
     """A kernel that gives one of the package's operators, and predicts exactly with it."""
+
+    _STRUCTURE: ClassVar[tuple[str, ...]] = ()  # Attributes that a `state_dict` saves and restores.
 
     @abstractmethod
     def operator(self, inputs: list[Tensor]) -> KernelOperator:
@@ -38,15 +66,9 @@ class ExactKernel(Kernel):
         last_dim_is_batch: bool = False,
         **params: Any,
     ) -> Tensor | LinearOperator:
-        same = x1 is x2 or torch.equal(x1, x2)
-        if same and self.training and not diag:
-            self.observe(x1.detach())
-            masked = settings.observation_nan_policy.value() == "mask"
-            if masked and x1.size(-2) > settings.max_cholesky_size.value():
-                warnings.warn(_MASKED, NumericalWarning, stacklevel=2)
-        # Equal tensors that are not one tensor still need their own gradients.
-        apart = x1 is not x2 and (x1.requires_grad or x2.requires_grad)
-        inputs = [x1] if same and not apart else [x1, x2]
+        inputs = rows_and_columns(x1, x2)
+        if self.training and not diag and (len(inputs) == 1 or torch.equal(x1, x2)):
+            self.observe(x1)
         operator = self._per_column(inputs) if last_dim_is_batch else self.operator(inputs)
         return operator._diagonal() if diag else operator
 
@@ -59,7 +81,42 @@ class ExactKernel(Kernel):
         if diag and 1 < x1.dim() < len(self.batch_shape) + 2:
             # GPyTorch would take a batch of n diagonals for one n x n matrix.
             x1 = x1[(None,) * (len(self.batch_shape) + 2 - x1.dim())]
-        return super().__call__(x1, x2, diag=diag, **params)
+        matrix = super().__call__(x1, x2, diag=diag, **params)
+        if type(matrix) is not LazyEvaluatedKernelTensor:
+            return matrix
+        return ExactLazyKernel(
+            matrix.x1, matrix.x2, self, matrix.last_dim_is_batch, **matrix.params
+        )
+
+    def __add__(self, other: Kernel) -> Kernel:
+        from .sum import SumKernel  # It is an `ExactKernel` itself.
+
+        return SumKernel(self, *(other.kernels if isinstance(other, AdditiveKernel) else [other]))
+
+    def structure(self) -> dict[str, Any]:
+        """Return the arguments that define the function, beyond its parameters."""
+        return {name: getattr(self, name) for name in self._STRUCTURE}
+
+    def restore(self, structure: dict[str, Any]) -> None:
+        """Take on a saved ``structure``."""
+        for name in self._STRUCTURE:
+            setattr(self, name, structure[name])
+
+    def extra_repr(self) -> str:
+        items = self.structure().items()
+        return ", ".join(f"{name}={value!r}" for name, value in items if value is not None)
+
+    def _save_to_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        super()._save_to_state_dict(state, prefix, *args)
+        if self._STRUCTURE:
+            write_structure(state, prefix, self.structure())
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        if self._STRUCTURE and (saved := pop_structure(state, prefix)):
+            if set(saved) != set(self._STRUCTURE):
+                raise RuntimeError(f"{prefix} was saved by another kind of kernel, with {saved}.")
+            self.restore(saved)
+        super()._load_from_state_dict(state, prefix, *args)
 
     def _per_column(self, inputs: list[Tensor]) -> KernelOperator:
         raise NotImplementedError(f"{type(self).__name__} does not support last_dim_is_batch.")
@@ -69,6 +126,21 @@ class ExactKernel(Kernel):
         dtype = next((raw.dtype for raw in self.parameters()), None)
         dtype = torch.promote_types(dtype, x.dtype) if dtype else floating(x).dtype
         return torch.ones(1, 1, dtype=dtype, device=x.device)
+
+
+def is_exact(kernel: Kernel) -> bool:
+    """Whether a kernel is one of the package's, scaled or not."""
+    if type(kernel).forward is ScaleKernel.forward:
+        return is_exact(kernel.base_kernel)
+    return isinstance(kernel, ExactKernel)
+
+
+def rows_and_columns(x1: Tensor, x2: Tensor) -> list[Tensor]:
+    """Return the inputs of a matrix, once if they are the same."""
+    # Equal tensors that are not one tensor still need their own gradients.
+    if x1 is x2 or (not (x1.requires_grad or x2.requires_grad) and torch.equal(x1, x2)):
+        return [x1]
+    return [x1, x2]
 
 
 def floating(x: Tensor) -> Tensor:

@@ -1,13 +1,13 @@
 """Kernels of compact support whose lengthscale is bounded by the gaps in the training inputs."""
 
 import copy
-import sys
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import torch
+from gpytorch.module import RandomModuleMixin
 from numpy.typing import ArrayLike
 from torch import Tensor
 
@@ -16,6 +16,9 @@ from .._operators.pointwise import KernelOperator
 from .base import ExactKernel, floating
 from .bounds import Rule, as_inputs, check_rule, column_bounds, lengthscale_bound
 from .constraints import GapInterval, clears
+from .history import InputHistory
+
+_FAR_ABOVE = 10  # An untrained lengthscale this many times a corrected start begins anew.
 
 
 class Extent(NamedTuple):
@@ -27,9 +30,11 @@ class Extent(NamedTuple):
 
 
 class BoundedKernel(ExactKernel):
-    """A kernel that sets its ``GapInterval`` from the first inputs that it is trained on."""
+    """A kernel that sets its ``GapInterval`` from the inputs that it is trained on."""
 
     has_lengthscale = True
+    _history: InputHistory | None = None  # None unless the kernel has set its own bound.
+    _warns = True
 
     def __init__(self, rule: Rule = "connected", skip_outages: bool = True, **kwargs: Any) -> None:
         check_rule(rule)
@@ -37,10 +42,8 @@ class BoundedKernel(ExactKernel):
         self.rule, self.skip_outages = rule, skip_outages
         # While this is a list, training evaluations append their inputs to it and set no bounds.
         self._recorded: list[Tensor] | None = None
-        self._retries = 0
-        self._is_drawn = (
-            False  # Whether the lengthscale is a prior's draw that has yet to meet a bound.
-        )
+        # Whether the lengthscale is a prior's draw that has yet to meet a bound.
+        self._is_drawn = False
         if kwargs.get("lengthscale_constraint") is None:
             self.register_constraint("raw_lengthscale", GapInterval(self.raw_lengthscale.shape))
 
@@ -48,7 +51,8 @@ class BoundedKernel(ExactKernel):
         """Set the bounds from inputs as they would be passed to the kernel, and return the kernel.
 
         A lengthscale that was set or trained is kept if it exceeds the new bound; any other
-        starts afresh inside the interval. A user's own constraint is left alone.
+        starts afresh inside the interval. A user's own constraint is left alone. Later training
+        inputs do not change these bounds.
 
         Raises:
             ValueError: If ``x`` is not finite or has fewer than two distinct points.
@@ -56,6 +60,7 @@ class BoundedKernel(ExactKernel):
         x = as_inputs(x)
         x = x if self.active_dims is None else x.index_select(-1, self.active_dims)
         self._place(self._measure(x), honour=False)
+        self._history = None
         return self
 
     @property
@@ -65,7 +70,7 @@ class BoundedKernel(ExactKernel):
 
     def _measure(self, x: Tensor) -> Extent:
         """Measure inputs that are in the kernel's own coordinates, or raise."""
-        x = self._gap_points(x)
+        x = self._gap_points(x.detach())
         return self._extent(x, lengthscale_bound(x, self.rule, self.skip_outages))
 
     def operator(self, inputs: list[Tensor]) -> KernelOperator:
@@ -81,21 +86,53 @@ class BoundedKernel(ExactKernel):
         return x
 
     def observe(self, x: Tensor) -> None:
-        """Set the bounds if this is the first training evaluation that has a gap to offer."""
-        unset = self._interval is not None and not self._interval.data_bound.any()
+        """Set the bounds at the first training evaluation, and correct them at later ones."""
+        interval = self._interval
         if self._recorded is not None:
             self._recorded.append(x)
-        elif unset and x.numel() and x.isfinite().all():  # The operator reports bad inputs on use.
-            try:
-                x = self._gap_points(x)
-                extent = self._extent(x, column_bounds(x, self.rule, self.skip_outages))
-            except ValueError as error:
+        elif interval is None or isinstance(self, RandomModuleMixin) or not x.numel():
+            return  # Under Pyro the lengthscale is the prior's draw, wherever that falls.
+        elif self._history is None:
+            # The operator reports inputs that are not finite.
+            if not interval.data_bound.any() and x.isfinite().all():
+                self._set_own_bounds(x)
+        elif isinstance(self.raw_lengthscale, torch.nn.Parameter):  # Not in `functional_call`.
+            pool = self._history.update(x)
+            if pool is not None:
+                self._correct_own_bounds(x, pool)
+
+    def _set_own_bounds(self, x: Tensor) -> None:
+        extent = self._measure_or_warn(x)
+        if extent and extent.bound.any():
+            self._place(extent, honour=True)
+            self._history = InputHistory(x)
+
+    @torch.no_grad()
+    def _correct_own_bounds(self, x: Tensor, pool: Tensor) -> None:
+        """Take the lower of the bounds from the latest inputs and from all that were seen."""
+        latest, pooled = self._measure_or_warn(x), self._measure_or_warn(pool)
+        interval, raw = self.raw_lengthscale_constraint, self.raw_lengthscale
+        if not (latest and pooled):
+            return
+        is_lower = (latest.bound > 0) & (latest.bound <= pooled.bound)
+        extent = Extent(*(a.where(is_lower, b) for a, b in zip(latest, pooled, strict=True)))
+        if not torch.allclose(extent.bound, interval.data_bound, rtol=1e-9, atol=0):
+            current = interval.transform(raw.double())
+            # A frozen lengthscale, or one below its old bound, is the user's choice.
+            is_chosen = (interval.lower_bound < interval.data_bound) | (not raw.requires_grad)
+            is_bad_start = (raw == 0) & (current > _FAR_ABOVE * extent.start)
+            is_kept = is_chosen | (clears(current, extent.bound) & ~is_bad_start)
+            value = current.where(is_kept | (extent.bound == 0), extent.start)
+            interval.place(extent.bound, extent.span, raw, value)
+
+    def _measure_or_warn(self, x: Tensor) -> Extent | None:
+        try:
+            x = self._gap_points(x.detach())
+            return self._extent(x, column_bounds(x, self.rule, self.skip_outages))
+        except ValueError as error:
+            if self._warns:
                 warnings.warn(str(error), DeformationWarning, stacklevel=2)
-            else:
-                self._place(extent._replace(start=extent.start * 1.3**self._retries), honour=True)
-                # A line search can fail at a kink. BoTorch then rolls the state back and retries,
-                # but without a prior to draw from it would fail again from the same start.
-                self._retries += "botorch" in sys.modules
+            return None
 
     def _extent(self, x: Tensor, bound: Tensor) -> Extent:
         if self.ard_num_dims not in (None, x.size(-1)):
@@ -134,28 +171,35 @@ class BoundedKernel(ExactKernel):
         if interval is None:
             return super()._set_lengthscale(value)
         raw = self.raw_lengthscale
-        value = torch.as_tensor(value, dtype=torch.float64, device=raw.device).detach()
+        value = torch.as_tensor(value, dtype=torch.float64, device=raw.device)
         if not (value.isfinite() & (value > 0)).all():
             raise ValueError(
                 f"A lengthscale must be positive and finite, but got {value.tolist()}."
             )
-        value = value.view_as(raw) if value.numel() == raw.numel() else value.expand_as(raw)
-        self._warn_if_below(value, interval.data_bound)
-        interval.admit(value)
+        if self._strict_init:  # Otherwise Pyro's samples are adding a batch dimension.
+            value = value.view_as(raw) if value.numel() == raw.numel() else value.expand_as(raw)
+        if not self._takes_samples:
+            self._warn_if_below(value, interval.data_bound)
+        interval.admit(value.detach())
         self._is_drawn = False
-        raw.data.copy_(interval.inverse_transform(value))
+        self.initialize(raw_lengthscale=interval.inverse_transform(value).to(raw.dtype))
 
     def _lengthscale_closure(self, m: "BoundedKernel", v: Tensor) -> None:
-        """Set a prior's draw, as BoTorch's retries do; one below the bound counts from it."""
-        if m._interval is not None:
-            v = _count_from(m._interval.data_bound, v)
+        """Set a prior's draw. As a starting point, one below the bound counts from the bound."""
+        is_start = m._interval is not None and not m._takes_samples
+        if is_start:
+            v = _count_from(m.raw_lengthscale_constraint.data_bound, v)
         m._set_lengthscale(v)
-        m._is_drawn = True  # A retry rolls back the bounds too, which are then set anew.
+        m._is_drawn = is_start
 
-    @staticmethod
-    def _warn_if_below(value: Tensor, bound: Tensor) -> None:
+    @property
+    def _takes_samples(self) -> bool:
+        """Whether Pyro is setting the parameters, whose values must then be taken as they are."""
+        return isinstance(self, RandomModuleMixin) or not self._strict_init
+
+    def _warn_if_below(self, value: Tensor, bound: Tensor) -> None:
         below = ~clears(value, bound)
-        if below.any():
+        if self._warns and below.any():
             warnings.warn(
                 f"The lengthscale {value[below][0]:g} does not exceed {bound[below][0]:g}, the "
                 "bound from the gaps between the inputs. It is kept, but the kernel cannot bridge "
@@ -177,6 +221,7 @@ class BoundedKernel(ExactKernel):
                 "`lengthscale_constraint` as the saved one, or copy `lengthscale` itself."
             )
         super()._load_from_state_dict(state_dict, prefix, *args)
+        self._history = None
 
     def __getitem__(self, index: Any) -> Self:
         index = index if isinstance(index, tuple) else (index,)

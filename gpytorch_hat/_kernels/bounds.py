@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._errors import require_finite
-from .._numbers import Series, as_numbers
+from .._numbers import Series, read_table
 from .gaps import Gaps, line_gaps, tree_gaps
 
 Rule = Literal["connected", "covered", "nearest"]
@@ -23,9 +23,9 @@ def check_rule(rule: str) -> None:
 def as_inputs(x: Series) -> Tensor:
     """Return finite inputs as a tensor of shape ``(*batch, n, d)``."""
     if not isinstance(x, Tensor):  # The dtype says how far rounding may have moved the inputs.
-        x = as_numbers(x, "x").to(
-            torch.float32 if getattr(x, "dtype", None) == np.float32 else torch.float64
-        )
+        is_single = getattr(x, "dtype", None) == np.float32
+        x = read_table(x, "x", resolved=True).values
+        x = x.float() if is_single else x
     x = x.detach()
     if x.dim() == 0 or x.numel() == 0:
         raise ValueError(f"x must have shape (n,) or (*batch, n, d), but has {tuple(x.shape)}.")
@@ -41,12 +41,23 @@ def column_bounds(x: Tensor, rule: Rule, skip_outages: bool) -> Tensor:
 
 
 def _member_bounds(x: Tensor, rule: Rule, skip_outages: bool) -> Tensor:
-    own = torch.stack([_bound(line_gaps(column, skip_outages).gaps, rule) for column in x.T])
-    varying = x[:, own > 0] if x.size(-1) > 1 else x
-    if varying.size(-1) < 2:
-        return own
-    joint = _bound(tree_gaps(varying, skip_outages), rule)
-    return torch.maximum(own, joint * (x.amax(0).double() - x.amin(0).double()))
+    lines = [line_gaps(column, skip_outages) for column in x.T]
+    bounds = torch.stack([_bound(line.gaps, rule) for line in lines])
+    levels = [len(line.points) for line in lines]
+    if sum(count > 1 for count in levels) < 2:
+        return bounds
+
+    # A discrete column's own bound bridges its levels, so it sets none for finer columns.
+    rows = len(np.unique(x.numpy(force=True), axis=0))
+    fineness = [count if count**2 <= max(rows, 9) else math.inf for count in levels]
+    units = torch.stack([line.length for line in lines])
+    for level in set(fineness) - {1, 2}:
+        used = [k for k, each in enumerate(fineness) if each >= level]
+        own = [k for k in used if fineness[k] == level]
+        if len(used) > 1:
+            joint = _bound(tree_gaps(x[:, used], units[used], skip_outages), rule)
+            bounds[own] = torch.maximum(bounds[own], joint * units[own])
+    return bounds
 
 
 def _bound(gaps: Gaps, rule: Rule) -> Tensor:
@@ -64,7 +75,7 @@ def lengthscale_bound(x: Series, rule: Rule = "connected", skip_outages: bool = 
 
     In several dimensions the gaps are the edges of the minimum spanning tree in the maximum norm,
     with each column in units of its span. A column's bound is the larger of the tree's and its
-    own. That costs ``n^2 d``; one dimension costs a sort.
+    own. A discrete column is left out of the tree of the finer ones.
 
     Args:
         x: Inputs of shape ``(n,)`` or ``(*batch, n, d)``, in any order. Datetimes count seconds.

@@ -7,7 +7,7 @@ import torch
 from gpytorch.constraints import Interval
 from torch import Tensor
 
-_HEADROOM = 1e3  # The upper bound on a lengthscale, in spans of the inputs.
+HEADROOM = 1e3  # The upper bound on a lengthscale, in spans of the inputs.
 _UNBOUNDED = 1e30
 
 
@@ -103,7 +103,7 @@ class GapInterval(LogInterval):
         Only the offset moves: an optimiser may already hold a copy of the raw value.
         """
         self.data_bound = bound
-        self.upper_bound = torch.where(span > 0, _HEADROOM * span, _UNBOUNDED)
+        self.upper_bound = torch.where(span > 0, HEADROOM * span, _UNBOUNDED)
         self.admit(value)
         self.offset = self._logit(value) - raw
 

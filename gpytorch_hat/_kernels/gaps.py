@@ -3,10 +3,12 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._linalg.prefix import ascending
+from .spanning_tree import spanning_tree
 
 _REPEAT = 1e-9  # Inputs closer than this share of the mean gap count as one.
 
@@ -31,6 +33,15 @@ class Line(NamedTuple):
         return self.gaps.widths > self.gaps.longest_regular
 
     @property
+    def length(self) -> Tensor:
+        """The span, less each outage that is longer than all the regular gaps together.
+
+        A stray input, such as a stamp of 1970, makes one of those.
+        """
+        widths = self.gaps.widths
+        return (widths * (widths <= (widths * ~self.is_outage).sum())).sum()
+
+    @property
     def outages(self) -> Tensor:
         """The start and stop of each outage, as ``(k, 2)``."""
         return torch.stack([self.points[:-1], self.points[1:]], -1)[self.is_outage]
@@ -40,7 +51,9 @@ def line_gaps(column: Tensor, skip_outages: bool) -> Line:
     """Find the gaps of one vector of finite inputs, in any order."""
     points = ascending(column).double()
     steps = points.diff()
-    distinct = steps > _REPEAT * steps.mean()
+    trim = len(points) // 10  # Stray inputs at either end must not count towards the mean gap.
+    usual = steps[trim : len(steps) - trim].mean()
+    distinct = steps > _REPEAT * usual.where(usual > 0, steps.mean())
     widths, rounding = steps, _rounding(column)
     if not distinct.all():
         points, widths = torch.cat([points[:1], points[1:][distinct]]), steps[distinct]
@@ -55,27 +68,20 @@ def line_gaps(column: Tensor, skip_outages: bool) -> Line:
     return Line(points, Gaps(widths, nearest, _fence(widths, rounding, skip_outages)))
 
 
-def tree_gaps(x: Tensor, skip_outages: bool) -> Gaps:
-    """Find the gaps of ``(n, d)`` inputs in the maximum norm, as shares of each column's span.
-
-    This is Prim's algorithm: ``n`` steps that cost ``n d`` each and wait for no result.
-    """
-    columns = (x - x.amin(0)).double().T.contiguous()
-    spans = columns.amax(-1, keepdim=True)
-    columns /= spans
-    reach, widths, nearest = torch.full_like(columns[0], math.inf), [], []
-    barrier, newest = torch.zeros_like(reach), x.new_zeros(1, dtype=torch.long)
+def tree_gaps(x: Tensor, units: Tensor, skip_outages: bool) -> Gaps:
+    """Find the gaps of ``(n, d)`` inputs in the maximum norm, with each column in its unit."""
+    points = x.double().numpy(force=True)
+    points = (points - np.median(points, 0)) / units.numpy(force=True)
     same = _REPEAT / len(x)
-    for _ in range(len(x)):
-        apart = (columns - columns.index_select(1, newest)).abs_().amax(0)
-        nearest.append(torch.threshold(apart, same, math.inf).min())
-        reach = torch.minimum(reach, apart).add_(barrier.index_fill_(0, newest, math.inf))
-        width, newest = reach.min(0, keepdim=True)
-        widths.append(width)
-    edges = torch.cat(widths[:-1])
+    _, distinct = np.unique((points / same).round(), axis=0, return_index=True)
+    edges, nearest = (
+        torch.tensor(each, device=x.device) for each in spanning_tree(points[distinct])
+    )
     edges = edges[edges > same]
-    rounding = max(_rounding(column) / span.item() for column, span in zip(x.T, spans, strict=True))
-    return Gaps(edges, torch.stack(nearest), _fence(edges, rounding, skip_outages))
+    rounding = max(
+        _rounding(column) / unit for column, unit in zip(x.T, units.tolist(), strict=True)
+    )
+    return Gaps(edges, nearest, _fence(edges, rounding, skip_outages))
 
 
 def _rounding(column: Tensor) -> float:

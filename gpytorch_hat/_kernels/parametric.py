@@ -22,6 +22,8 @@ class WienerKernel(ExactKernel):
         **kwargs: As for ``gpytorch.kernels.Kernel``.
     """
 
+    _STRUCTURE = ("origin",)
+
     def __init__(self, origin: float = 0.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.origin = float(origin)

@@ -6,38 +6,82 @@ import torch
 from gpytorch import settings
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.lazy import LazyEvaluatedKernelTensor
+from gpytorch.likelihoods import Likelihood
 from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrategy
 from linear_operator.operators import DenseLinearOperator, LinearOperator, ZeroLinearOperator
 from linear_operator.utils.errors import NanError
 from torch import Tensor
 
-from .._errors import require_finite
-from .._linalg.batches import broadcast
+from .._errors import require_finite, require_target_vector
+from .._linalg.batches import broadcast, first_members
+from .._memory import require_memory
+from .._operators.conditioning import hide_missing
 from .._operators.exact import NoisyLinearOperator
 from .._operators.memo import Memo
+from .._operators.pointwise import KernelOperator
 from .._operators.posterior import PosteriorLinearOperator
-from .._operators.terms import PeriodicLinearOperator
 from .._solvers.dense import DENSE_LIMIT
 from .._solvers.system import Factor
 
-# A missing observation is one with this much more noise than signal: to float64, infinite.
-_MISSING = 1e40
+_BYTES_PER_QUERY = 64
 
 
 class ExactPredictionStrategy(DefaultPredictionStrategy):
-    """Predicts from one direct factorisation, which it renews when a hyperparameter changes."""
+    """Predicts from one direct factorisation, which it renews when any parameter changes.
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    To that end each prediction takes the prior at the training inputs afresh.
+    """
+
+    def __init__(
+        self,
+        train_inputs: list[Tensor],
+        train_prior_dist: MultivariateNormal,
+        train_labels: Tensor,
+        likelihood: Likelihood,
+    ) -> None:
+        require_target_vector(train_labels, train_prior_dist.event_shape[0])
+        self.follow(train_inputs, train_prior_dist, train_labels, likelihood)
+        self._batch_shape = train_prior_dist.batch_shape
         self._factor: Memo[Factor] = Memo()
         self._weights: Memo[Tensor] = Memo()
 
+    def follow(
+        self,
+        inputs: list[Tensor],
+        prior: MultivariateNormal,
+        labels: Tensor,
+        likelihood: Likelihood,
+    ) -> None:
+        """Take a model's present data. The factorisation stays for as long as it is right."""
+        self.train_inputs, self.train_prior_dist, self.train_labels = inputs, prior, labels
+        self.likelihood, self._train_shape = likelihood, prior.event_shape
+
     def exact_prediction(
-        self, test_mean: Tensor, test_test_covar: Any, test_train_covar: Any
+        self, test_mean: Tensor, test_test_covar: LinearOperator, test_train_covar: LinearOperator
     ) -> tuple[Tensor, LinearOperator]:
-        # `test_train_covar` holds a copy of the training inputs for each batch of test points.
-        train, residual = self.training_data()
-        prior, weights = test_test_covar.square(), self.weights(train, residual)
+        """Predict from the blocks of the joint prior that ``ExactGP`` has just evaluated."""
+        train_mean = _entries_before(test_mean, self.num_train)
+        train = _operator(test_train_covar).mT.square()
+        return self.predict(train_mean, train, test_mean, test_test_covar)
+
+    def predict(
+        self, train_mean: Tensor, train_prior: Any, test_mean: Tensor, test_prior: Any
+    ) -> tuple[Tensor, LinearOperator]:
+        """Return the posterior mean and covariance, given the priors at the inputs and queries."""
+        size = _BYTES_PER_QUERY * test_mean.numel()
+        require_memory(size, test_mean.device, "This prediction", "Ask for fewer points at a time.")
+        prior = _operator(test_prior).square()
+        keeps_graph = torch.is_grad_enabled() and settings.detach_test_caches.off()
+        with torch.set_grad_enabled(keeps_graph):
+            train, residual = self._training_data(train_mean, _operator(train_prior))
+            train = train if keeps_graph else train.detach()
+
+            def solve() -> Tensor:
+                return train.system().solve(residual.unsqueeze(-1))
+
+            key = [*train.representation(), residual]
+            weights = solve() if keeps_graph else self._weights.get(key, solve)
+
         batch, dtype = broadcast(prior.batch_shape, train.batch_shape), prior.dtype
         cross = prior.compact().cross(train.prior.compact())
         skipped = settings.skip_posterior_variances.on()
@@ -45,64 +89,35 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
             # An acquisition function asks this thousands of times; laziness doubles the cost.
             row = cross.to_dense()
             explained = (row.mT * train.system().solve(row.mT)).sum(-2, keepdim=True)
-            variance = (
-                (prior.compact()._diagonal().unsqueeze(-1) - explained)
-                .clamp_min(0)
-                .to(dtype)
-                .expand(*batch, 1, 1)
-            )
-            return test_mean + (row @ weights).squeeze(-1).to(dtype), DenseLinearOperator(variance)
-        mean = test_mean + cross._matmul(weights).squeeze(-1).to(dtype)
+            variance = (prior.compact()._diagonal().unsqueeze(-1) - explained).clamp_min(0)
+            mean = test_mean + (row @ weights).squeeze(-1).to(dtype)
+            return mean, DenseLinearOperator(variance.to(dtype).expand(*batch, 1, 1))
+        mean = test_mean + cross.product(weights).squeeze(-1).to(dtype)
         if skipped:
-            return mean, ZeroLinearOperator(
-                *batch, *prior.shape[-2:], dtype=dtype, device=mean.device
-            )
+            shape = *batch, *prior.shape[-2:]
+            return mean, ZeroLinearOperator(*shape, dtype=dtype, device=mean.device)
         return mean, PosteriorLinearOperator(prior, train)
 
-    @property
-    def sweeps_variances(self) -> bool:
-        """Whether variances at about as many points as there are observations are cheap."""
-        train = self.training_data()[0]
-        # An exact periodic hat has other features at new points than at the observed ones.
-        periodic = any(isinstance(term, PeriodicLinearOperator) for term in train.prior.terms)
-        return train.can_sweep() and not periodic
-
-    def training_data(self) -> tuple[NoisyLinearOperator, Tensor]:
-        """Return the noisy training covariance and the targets less their mean, as of now."""
-        with torch.set_grad_enabled(torch.is_grad_enabled() and settings.detach_test_caches.off()):
-            prior, mean = self.train_prior_dist.lazy_covariance_matrix, self.train_prior_dist.mean
-            if isinstance(prior, LazyEvaluatedKernelTensor):  # The old one caches its value.
-                prior = LazyEvaluatedKernelTensor(
-                    prior.x1, prior.x2, prior.kernel, prior.last_dim_is_batch, **prior.params
-                ).evaluate_kernel()
-            marginal = self.likelihood(MultivariateNormal(mean, prior), self.train_inputs)
-            train = marginal.lazy_covariance_matrix
-            residual = self.train_labels.double() - mean.double()
-            noise = train.noise
-
-            policy = settings.observation_nan_policy.value()
-            if policy != "ignore":
-                missing = self.train_labels.isnan()
-                if policy == "mask":  # A row that one batch member lacks is hidden from all.
-                    missing = missing.reshape(-1, missing.size(-1)).any(0)
-                noise = torch.where(missing, _MISSING * train.diagonal().detach().double(), noise)
-                residual = residual.masked_fill(missing, 0.0)
-            advice = 'Leave those rows out, or predict under `observation_nan_policy("mask")`.'
-            if not residual.detach().sum().isfinite() and not mean.isfinite().all():
+    def _training_data(
+        self, mean: Tensor, prior: KernelOperator
+    ) -> tuple[NoisyLinearOperator, Tensor]:
+        """Return the noisy training covariance, and the targets less their mean."""
+        # The joint prior, and a fantasy's inputs, repeat the training inputs for each batch.
+        mean = mean[first_members(mean.shape[:-1], self._batch_shape)]
+        if prior.batch_shape != self._batch_shape and prior.batch_shape:
+            members = first_members(prior.batch_shape, self._batch_shape)
+            prior = prior._getitem(slice(None), slice(None), *members)
+        marginal = self.likelihood(MultivariateNormal(mean, prior), self.train_inputs)
+        train = marginal.lazy_covariance_matrix
+        residual = self.train_labels.double() - mean.double()
+        if not residual.detach().sum().isfinite():
+            if not mean.isfinite().all():
                 raise NanError("The prior mean is not finite; has the optimiser diverged?")
+            if settings.observation_nan_policy.value() != "ignore":
+                train, residual, _ = hide_missing(train, residual)
+            advice = 'Leave those rows out, or predict under `observation_nan_policy("mask")`.'
             require_finite(residual, "The training targets", advice)
-            train = NoisyLinearOperator(train.prior, noise, self._factor)
-            return train if torch.is_grad_enabled() else train.detach(), residual
-
-    def weights(self, train: NoisyLinearOperator, residual: Tensor) -> Tensor:
-        """Return ``C^-1 (y - mean)`` as a column."""
-
-        def solve() -> Tensor:
-            return train.system().solve(residual.unsqueeze(-1))
-
-        if torch.is_grad_enabled() and settings.detach_test_caches.off():
-            return solve()
-        return self._weights.get([*train.representation(), residual], solve)
+        return NoisyLinearOperator(train.prior, train.noise, self._factor), residual
 
     def get_fantasy_strategy(
         self,
@@ -114,7 +129,31 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
         **kwargs: Any,
     ) -> "ExactPredictionStrategy":
         likelihood = self.likelihood.get_fantasy_likelihood(**kwargs)
-        # `full_output` is tied to the parent model's parameters, which may yet change.
-        covariance = full_output.lazy_covariance_matrix.evaluate_kernel()
-        prior = MultivariateNormal(full_output.mean.clone(), covariance)
-        return ExactPredictionStrategy(full_inputs, prior, full_targets, likelihood)
+        return ExactPredictionStrategy(full_inputs, full_output, full_targets, likelihood)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"train_prior_dist": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if "_batch_shape" not in state:  # Format 1.
+            self._batch_shape = self.train_prior_dist.batch_shape
+            del self.lik_train_train_covar
+
+
+def _operator(covariance: LinearOperator) -> KernelOperator:
+    """Evaluate a block that is still lazy, as it may be if another thread switches that setting."""
+    if isinstance(covariance, LazyEvaluatedKernelTensor):
+        return covariance.kernel.forward(covariance.x1, covariance.x2)
+    return covariance
+
+
+def _entries_before(tail: Tensor, count: int) -> Tensor:
+    """Return ``whole[..., :count]``, given the view ``tail = whole[..., count:]``.
+
+    ``ExactGP`` computes the mean at the training inputs for every prediction, but passes on only
+    that view. Without this, a mean's parameter could change unnoticed.
+    """
+    storage = tail if tail._base is None else tail._base
+    start = tail.storage_offset() - count * tail.stride(-1)
+    return storage.as_strided((*tail.shape[:-1], count), tail.stride(), start)

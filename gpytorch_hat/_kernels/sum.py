@@ -6,18 +6,18 @@ from collections import Counter
 from typing import Any
 
 import torch
-from gpytorch import settings
 from gpytorch.kernels import (
     AdditiveKernel,
     ConstantKernel,
     Kernel,
     LinearKernel,
     PolynomialKernel,
+    ProductKernel,
     ScaleKernel,
 )
 from torch import Tensor
 
-from .._operators.dense import AnyKernelOperator
+from .._operators.dense import AnyKernelOperator, active_columns, kernel_matrix
 from .._operators.pointwise import PointwiseOperator, SumKernelOperator
 from .._operators.terms import DotLinearOperator
 from .base import ExactKernel, floating
@@ -45,7 +45,7 @@ class SumKernel(ExactKernel, AdditiveKernel):
 
     def observe(self, x: Tensor) -> None:
         for kernel in self.kernels:
-            _observe(kernel, *_active(kernel, [x]))
+            observe(kernel, *active_columns(kernel, [x]))
 
     def operator(self, inputs: list[Tensor]) -> SumKernelOperator:
         return SumKernelOperator(*(operator for _, operator in split_terms(self, inputs)))
@@ -67,26 +67,27 @@ def split_terms(kernel: Kernel, inputs: list[Tensor]) -> list[tuple[Kernel, Poin
         return [(leaf, term.mul(scale)) for leaf, term in split_terms(kernel.base_kernel, inputs)]
     if type(kernel) in (AdditiveKernel, SumKernel):
         return [
-            term for part in kernel.kernels for term in split_terms(part, _active(part, inputs))
+            term
+            for part in kernel.kernels
+            for term in split_terms(part, active_columns(part, inputs))
         ]
     if isinstance(kernel, ExactKernel):
         return [(kernel, term) for term in kernel.operator(inputs).terms]
     return [(kernel, _stock_operator(kernel, [floating(x) for x in inputs]))]
 
 
-def _observe(kernel: Kernel, x: Tensor) -> None:
+def observe(kernel: Kernel, x: Tensor) -> None:
+    """Show training inputs, less the kernel's inactive columns, to the bounded kernels in it."""
     if type(kernel) is ScaleKernel:
-        _observe(kernel.base_kernel, x)
+        observe(kernel.base_kernel, x)
+    elif type(kernel) in (AdditiveKernel, ProductKernel):
+        for part in kernel.kernels:
+            observe(part, *active_columns(part, [x]))
     elif isinstance(kernel, ExactKernel):
         kernel.observe(x)
     elif any(isinstance(module, BoundedKernel) for module in kernel.modules()):
-        with torch.no_grad(), settings.lazily_evaluate_kernels(False):
-            kernel.forward(x, x)  # Only the kernel knows what it shows to the hats inside it.
-
-
-def _active(kernel: Kernel, inputs: list[Tensor]) -> list[Tensor]:
-    dims = kernel.active_dims
-    return inputs if dims is None else [x.index_select(-1, dims) for x in inputs]
+        # A user's kernel may transform its inputs, so only running it shows what its hats see.
+        kernel_matrix(kernel, x, x).evaluate_kernel()
 
 
 def _stock_operator(kernel: Kernel, inputs: list[Tensor]) -> PointwiseOperator:

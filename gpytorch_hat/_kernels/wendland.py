@@ -30,6 +30,8 @@ class WendlandKernel(BoundedKernel):
         **kwargs: As for :class:`HatKernel`.
     """
 
+    _STRUCTURE = ("q",)
+
     def __init__(self, q: int, **kwargs: Any) -> None:
         if q not in range(4):
             raise ValueError(f"q must be 0, 1, 2 or 3, but got {q!r}.")

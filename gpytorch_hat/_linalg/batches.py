@@ -51,3 +51,9 @@ def fold(tensor: Tensor, batch: torch.Size) -> tuple[Tensor, Callable[[Tensor], 
         return result.reshape(shape).movedim(ends, extra)
 
     return moved.reshape(*batch, tensor.size(-2), moved.shape[rows + 1 :].numel()), unfold
+
+
+def first_members(batch: torch.Size, target: torch.Size) -> tuple[int | slice, ...]:
+    """Return the index that undoes broadcasting ``target`` to ``batch``, even after a copy."""
+    sizes = ((0,) * len(batch) + tuple(target))[len(target) :]
+    return tuple(slice(size) if size else 0 for size in sizes)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .hat import hat_matmul
 
-_SAME_PHASE = 1e-9  # Phases this close differ only by the rounding of the times.
+SAME_PHASE = 1e-9  # Phases this close differ only by the rounding of the times.
 
 
 def circular_hat(a: Tensor, b: Tensor, lengthscale: Tensor) -> Tensor:
@@ -26,16 +26,16 @@ def circular_matmul(rows: Tensor, columns: Tensor, lengthscale: Tensor, rhs: Ten
 def distinct_phases(phases: Tensor) -> tuple[Tensor, Tensor]:
     """Return the distinct phases in ascending order, and which of them each entry is."""
     phases = phases.detach()
-    values, inverse = torch.where(phases > 1 - _SAME_PHASE, 0, phases).unique(return_inverse=True)
-    is_new = values.diff(prepend=values[:1] - 1) > _SAME_PHASE
+    values, inverse = torch.where(phases > 1 - SAME_PHASE, 0, phases).unique(return_inverse=True)
+    is_new = values.diff(prepend=values[:1] - 1) > SAME_PHASE
     return values[is_new], (is_new.cumsum(0) - 1)[inverse]
 
 
 def interpolate(phases: Tensor, knots: int) -> tuple[Tensor, Tensor]:
     """Return the two knots ``k / knots`` around each of ``(..., 1)`` phases, and their weights."""
     place = phases * knots
-    below = (place.detach() + _SAME_PHASE * knots).floor()
+    below = (place.detach() + SAME_PHASE * knots).floor()
     share = place - below
-    if not share.requires_grad and (share < _SAME_PHASE * knots).all():
+    if not share.requires_grad and (share < SAME_PHASE * knots).all():
         return below.long() % knots, torch.ones_like(share)  # On the knots, one each will do.
     return torch.cat([below, below + 1], -1).long() % knots, torch.cat([1 - share, share], -1)

@@ -4,16 +4,30 @@ import functools
 from typing import Any, Self
 
 import torch
-from gpytorch import settings
-from gpytorch.kernels import Kernel
-from linear_operator import to_dense
+from gpytorch.kernels import (
+    AdditiveKernel,
+    InducingPointKernel,
+    Kernel,
+    LinearKernel,
+    ProductKernel,
+    RFFKernel,
+    ScaleKernel,
+)
+from linear_operator import to_dense, to_linear_operator
+from linear_operator.operators import LinearOperator, SumLinearOperator
 from torch import Tensor
 
-from .pointwise import PointwiseOperator
+from .._linalg.batches import broadcast
+from .exact import require_dense_memory
+from .pointwise import NO_STRUCTURE, PointwiseOperator
+
+_LOW_RANK = (InducingPointKernel, LinearKernel, RFFKernel)
 
 
 class WendlandLinearOperator(PointwiseOperator):
     """Wendland's function of smoothness ``q``; ``parameter`` is the lengthscale."""
+
+    copies_per_column = 8
 
     def _values(self, a: Tensor, b: Tensor, parameter: Tensor) -> Tensor:
         q = self._kwargs["q"]
@@ -35,6 +49,7 @@ class RoundedHatLinearOperator(PointwiseOperator):
     """The product of rounded hats; ``parameter`` holds the lengthscales, then the rounding."""
 
     is_correlation = True
+    copies_per_column = 13
 
     def _values(self, a: Tensor, b: Tensor, parameter: Tensor) -> Tensor:
         lengthscale, rounding = parameter[..., :-1], parameter[..., -1:]
@@ -80,5 +95,48 @@ class AnyKernelOperator(PointwiseOperator):
             name: piece.view_as(raws[name]) for name, piece in zip(raws, pieces, strict=True)
         }
         values["active_dims"] = None
-        with settings.lazily_evaluate_kernels(False):
-            return to_dense(torch.func.functional_call(kernel, values, (a, b), {"diag": diag}))
+        values = {f"kernel.{name}": value for name, value in values.items()}
+        return torch.func.functional_call(_Values(kernel), values, (a, b, diag))
+
+
+class _Values(torch.nn.Module):
+    """Gives ``functional_call`` a module whose call evaluates a kernel at once."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__()
+        self.kernel = kernel
+
+    def forward(self, a: Tensor, b: Tensor, diag: bool) -> Tensor:
+        return to_dense(self.kernel(a, b, diag=True) if diag else kernel_matrix(self.kernel, a, b))
+
+
+def kernel_matrix(kernel: Kernel, x1: Tensor, x2: Tensor, **options: Any) -> LinearOperator:
+    """Evaluate any kernel on inputs from which its inactive columns have been taken.
+
+    Stock sums and products are taken apart here, since GPyTorch would switch a setting to evaluate
+    their parts, and multiply them through approximate roots.
+    """
+    if type(kernel) is ScaleKernel and not options:
+        return kernel_matrix(kernel.base_kernel, x1, x2).mul(kernel.outputscale[..., None, None])
+    if type(kernel) in (AdditiveKernel, ProductKernel):
+        parts = [
+            kernel_matrix(part, *active_columns(part, [x1, x2]), **options)
+            for part in kernel.kernels
+        ]
+        if type(kernel) is AdditiveKernel:
+            return SumLinearOperator(*parts)
+        return to_linear_operator(functools.reduce(torch.mul, map(to_dense, parts)))
+    if not isinstance(kernel, _LOW_RANK) and not hasattr(kernel, "operator"):
+        batch = broadcast(x1.shape[:-2], x2.shape[:-2], kernel.batch_shape)
+        shape = torch.Size([*batch, x1.size(-2), x2.size(-2)])
+        copies = 10 if torch.is_grad_enabled() else 4
+        require_dense_memory(shape, x1.dtype, x1.device, copies, NO_STRUCTURE)
+    return to_linear_operator(kernel.forward(x1, x2, **options))
+
+
+def active_columns(kernel: Kernel, inputs: list[Tensor]) -> list[Tensor]:
+    """Select a kernel's ``active_dims``; inputs that were one tensor stay one tensor."""
+    if kernel.active_dims is None:
+        return inputs
+    first = inputs[0].index_select(-1, kernel.active_dims)
+    return [first if x is inputs[0] else x.index_select(-1, kernel.active_dims) for x in inputs]

@@ -1,18 +1,21 @@
 """The base of the package's operators, and their sum with observation noise."""
 
 import warnings
+from abc import abstractmethod
 from functools import cached_property
 from typing import Any, Self
 
 import torch
 from linear_operator import settings
-from linear_operator.operators import DiagLinearOperator, LinearOperator
+from linear_operator.operators import DenseLinearOperator, DiagLinearOperator, LinearOperator
 from linear_operator.utils.errors import NanError
-from linear_operator.utils.warnings import PerformanceWarning
+from linear_operator.utils.warnings import NumericalWarning, PerformanceWarning
 from torch import Tensor
 
-from .._errors import require_finite, require_memory
+from .._errors import require_finite, require_target_vector
 from .._linalg.batches import broadcast, collapse
+from .._linalg.draws import gaussian_draws
+from .._memory import require_memory
 from .._solvers.dense import DENSE_LIMIT, DenseFactor
 from .._solvers.sparse import SparseFactor
 from .._solvers.structure import Structure
@@ -25,6 +28,13 @@ _DENSE_BY_SETTINGS = (
     "train inside `with gpytorch.settings.fast_computations(log_prob=True):`."
 )
 _WORTH_A_WARNING = 1000  # Points from which going dense is felt.
+_ITERATIVE = (
+    "GPyTorch is approximating this model by CG or Lanczos, since a stock operator hides the "
+    "kernel's exact solver; variances can be far too large. Make `SumKernel(...)` the outermost "
+    "kernel, and return its output as it is, without `add_jitter` or a factor. Give the likelihood "
+    'a vector of targets, not a column, and leave out NaN rows rather than use the "mask" policy.'
+)
+_ITERATIONS = 6  # Only an iterative solver asks one operator for so many products.
 
 
 class ExactLinearOperator(LinearOperator):
@@ -33,6 +43,19 @@ class ExactLinearOperator(LinearOperator):
     Subclasses expand all their arguments to one batch shape, as the base class's batch
     operations expect; ``compact`` takes the repetition out again before any real work.
     """
+
+    _products = 0
+
+    @abstractmethod
+    def product(self, rhs: Tensor) -> Tensor:
+        """Multiply by ``(..., n, c)`` columns."""
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        """Multiply for a stock operator that wraps this one."""
+        self._products += 1
+        if self._products == _ITERATIONS and self.is_square:
+            warnings.warn(_ITERATIVE, NumericalWarning, stacklevel=1)
+        return self.product(rhs)
 
     def structure(self) -> Structure | None:
         """Describe this operator to the sparse solver, or return None if only dense will do."""
@@ -69,6 +92,7 @@ class ExactLinearOperator(LinearOperator):
         else:
             rhs = self._as_columns(inv_quad_rhs)
             require_finite(rhs.squeeze(-1), "The targets, less the mean,", "Leave those rows out.")
+            _refuse_broadcast_targets(rhs)
         quad, det = system.inv_quad_logdet(rhs)
         quad = quad.to(self.dtype).expand(*self._batch_with(rhs), -1)
         return (
@@ -82,7 +106,7 @@ class ExactLinearOperator(LinearOperator):
     def matmul(self, other: Tensor | LinearOperator) -> Tensor | LinearOperator:
         if isinstance(other, LinearOperator):
             return super().matmul(other)
-        product = self._matmul(self._as_columns(other))  # Differentiable as it stands.
+        product = self.product(self._as_columns(other))  # Differentiable as it stands.
         return product.squeeze(-1) if other.dim() == 1 else product
 
     def add_diagonal(self, diag: Tensor) -> "NoisyLinearOperator":
@@ -101,6 +125,12 @@ class ExactLinearOperator(LinearOperator):
     def evaluate_kernel(self) -> Self:
         return self
 
+    def zero_mean_mvn_samples(self, num_samples: int) -> Tensor:
+        self._require_memory_for_draws(num_samples, copies=3)
+        return gaussian_draws(self.compact().to_dense(), self.batch_shape, num_samples).to(
+            self.dtype
+        )
+
     def _choose_root_method(self) -> str:
         return "cholesky"
 
@@ -116,13 +146,52 @@ class ExactLinearOperator(LinearOperator):
             )
         return columns
 
-    def _require_memory(self, advice: str) -> None:
-        if self.device.type == "cpu":  # An accelerator's allocator refuses by itself.
-            size = self.shape.numel() * self.dtype.itemsize
-            copies = 8 if self.requires_grad and torch.is_grad_enabled() else 4
-            sides = " x ".join(f"{side:,}" for side in self.shape)
-            what = f"Working with a dense {sides} matrix of {size / 1e9:,.1f} GB"
-            require_memory(size * copies, what, advice)
+    def _require_memory(self, advice: str, saved_copies: int = 4) -> None:
+        """Refuse the dense matrix if it would not fit, with the copies that autograd saves."""
+        copies = 4 + saved_copies * (self.requires_grad and torch.is_grad_enabled())
+        require_dense_memory(self.shape, self.dtype, self.device, copies, advice)
+
+    def _require_memory_for_draws(self, count: int, copies: int = 10) -> None:
+        size = 8 * count * self.shape[:-1].numel()
+        what = f"Drawing {count:,} samples at {self.size(-1):,} points"
+        require_memory(copies * size, self.device, what, "Draw fewer at a time.")
+
+
+class MatrixOperator(ExactLinearOperator, DenseLinearOperator):
+    """Any dense matrix."""
+
+    def product(self, rhs: Tensor) -> Tensor:
+        return self.tensor @ rhs
+
+
+def as_exact(operator: LinearOperator) -> ExactLinearOperator:
+    """Return one of the package's operators as it is, and any other as a dense matrix."""
+    if isinstance(operator, ExactLinearOperator):
+        return operator
+    copies = 8 if torch.is_grad_enabled() else 4
+    advice = "Of GPyTorch's own kernels, only `InducingPointKernel` is exact without one."
+    require_dense_memory(operator.shape, torch.float64, operator.device, copies, advice)
+    return MatrixOperator(operator.to_dense())
+
+
+def require_dense_memory(
+    shape: torch.Size, dtype: torch.dtype, device: torch.device, copies: int, advice: str
+) -> None:
+    """Raise a ``MemoryError`` unless so many copies of a matrix fit."""
+    size = shape.numel() * dtype.itemsize
+    sides = " x ".join(f"{side:,}" for side in shape)
+    what = f"Working with a dense {sides} matrix of {size / 1e9:,.1f} GB"
+    require_memory(size * copies, device, what, advice)
+
+
+def _refuse_broadcast_targets(rhs: Tensor) -> None:
+    """Recognise ``y[:, None] - mean``, which is what GPyTorch makes of a column of targets."""
+    n = rhs.size(-2)
+    if n > 2 and rhs.numel() == n * n and n in (rhs.size(-1), rhs.size(0) if rhs.dim() > 2 else 0):
+        square = rhs.detach().reshape(n, n)
+        remainder = square - square[:1] - square[:, :1] + square[0, 0]
+        if remainder.abs().max() < 1e-5 * square.abs().max():
+            require_target_vector(rhs.new_empty(n, 1), n)
 
 
 class NoisyLinearOperator(ExactLinearOperator):
@@ -154,7 +223,8 @@ class NoisyLinearOperator(ExactLinearOperator):
             return DenseFactor(sources[0] if sources else this._dense())
 
         factor = self.memo.get(this.representation(), factorize) if self.memo else factorize()
-        return System(factor, sources)
+        # Even without a gradient to pass on, forward-mode differentiation must meet the tensors.
+        return System(factor, sources or tuple(this.representation()))
 
     def to_dense(self) -> Tensor:
         by_settings = settings.fast_computations.log_prob.off()
@@ -192,8 +262,8 @@ class NoisyLinearOperator(ExactLinearOperator):
     def _transpose_nonbatch(self) -> "NoisyLinearOperator":
         return NoisyLinearOperator(self.prior.mT, self.noise, self.memo)
 
-    def _matmul(self, rhs: Tensor) -> Tensor:
-        return self.prior._matmul(rhs) + self.noise.unsqueeze(-1) * rhs
+    def product(self, rhs: Tensor) -> Tensor:
+        return self.prior.product(rhs) + self.noise.unsqueeze(-1) * rhs
 
     def _diagonal(self) -> Tensor:
         return self.prior._diagonal() + self.noise

@@ -16,6 +16,7 @@ from .._solvers.structure import Structure, add_structures
 from .exact import ExactLinearOperator, same_index
 
 _SMALL_PRODUCT = 2**16  # Entries up to which a dense product is the quickest.
+NO_STRUCTURE = "Solves are sparse only for 1-D hats and the terms of `SumKernel`."
 
 
 class KernelOperator(ExactLinearOperator):
@@ -65,6 +66,7 @@ class PointwiseOperator(KernelOperator):
     """
 
     is_correlation = False  # Whether `values(a, a)` is one.
+    copies_per_column = 4  # Matrices that autograd keeps for each input column.
 
     def __init__(self, scale: Tensor, parameter: Tensor, *inputs: Tensor, **options: Any) -> None:
         args = [scale, parameter, *inputs]
@@ -79,7 +81,7 @@ class PointwiseOperator(KernelOperator):
     def _values(self, a: Tensor, b: Tensor, parameter: Tensor) -> Tensor:
         """Evaluate the unscaled kernel, broadcasting over all but the last dimension."""
 
-    def _product(self, rhs: Tensor) -> Tensor | None:
+    def _fast_product(self, rhs: Tensor) -> Tensor | None:
         """Multiply the unscaled matrix by ``rhs`` in linear time, if that can be done."""
         return None
 
@@ -103,6 +105,11 @@ class PointwiseOperator(KernelOperator):
 
     def validate(self) -> None:
         """Check the arguments. An error in ``forward`` would cost a kernel its ``active_dims``."""
+        if torch.jit.is_tracing():
+            raise NotImplementedError(
+                "`torch.jit.trace` is not supported: these solvers choose their steps from the "
+                "data, which a trace would freeze. Save the model's `state_dict`, or pickle it."
+            )
         for x in self.inputs:
             require_finite(x, "The kernel's inputs")
         if not (self.parameter.detach().sum() + self.scale.detach().sum()).isfinite():
@@ -112,7 +119,7 @@ class PointwiseOperator(KernelOperator):
 
     def to_dense(self) -> Tensor:
         self.validate()
-        self._require_memory("Solves are sparse only for 1-D hats and the terms of `SumKernel`.")
+        self._require_memory(NO_STRUCTURE, self.copies_per_column * self.x1.size(-1))
         return self.scale * self._matrix().to(self.dtype)
 
     def _matrix(self) -> Tensor:
@@ -125,6 +132,7 @@ class PointwiseOperator(KernelOperator):
         wants_gradient = self.requires_grad and torch.is_grad_enabled()
         if self.is_symmetric and not (wants_gradient and self.size(-1) <= DENSE_LIMIT):
             self.validate()
+            self._require_memory_for_draws(num_samples)
             draws = self.compact()._expand_batch(self.batch_shape)._draws(num_samples)
             if draws is not None:
                 return (self.scale.sqrt() * draws).movedim(-1, 0).contiguous().to(self.dtype)
@@ -135,11 +143,11 @@ class PointwiseOperator(KernelOperator):
             return self._like(collapse(self.scale, self.batch_dim) * other, *self._args[1:])
         return super().mul(other)
 
-    def _matmul(self, rhs: Tensor) -> Tensor:
+    def product(self, rhs: Tensor) -> Tensor:
         if self._shape.numel() <= _SMALL_PRODUCT:
             return self.to_dense() @ rhs
         self.validate()
-        product = self.compact()._product(rhs.double())
+        product = self.compact()._fast_product(rhs.double())
         if product is not None:
             return (self.scale * product).to(self.dtype)
         rows = block_size(self._shape.numel() // self.size(-2))
@@ -209,8 +217,8 @@ class SumKernelOperator(KernelOperator):
             return self._map(lambda term: term.mul(other))
         return super().mul(other)
 
-    def _matmul(self, rhs: Tensor) -> Tensor:
-        return self._total(lambda term: term._matmul(rhs))
+    def product(self, rhs: Tensor) -> Tensor:
+        return self._total(lambda term: term.product(rhs))
 
     def _size(self) -> torch.Size:
         return self.terms[0].shape

@@ -1,11 +1,10 @@
 """The posterior covariance as an operator, so that a variance never costs a full matrix."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .._linalg.batches import block_size, broadcast, fold
 from .._solvers.dense import DENSE_LIMIT
@@ -16,6 +15,7 @@ from .pointwise import KernelOperator
 from .terms import LowRankOperator
 
 _FEW = 8  # Queries up to which a solve each beats one sweep for them all.
+_DRAW_COST = 200  # What an observation adds to a draw, in multiplications.
 
 
 class PosteriorLinearOperator(ExactLinearOperator):
@@ -40,15 +40,21 @@ class PosteriorLinearOperator(ExactLinearOperator):
         ):
             parts = (this[start : start + step] for start in range(0, this.size(0), step))
             return torch.cat([part.to_dense() for part in parts]).to(self.dtype).expand(self.shape)
-        system, left = this.train.system(), this.cross()
-        blocks = [
-            left._matmul(system.solve(this.mT._part(rows).cross().to_dense().mT))
-            for rows in this.mT._blocks()
-        ]
-        matrix = this.prior.to_dense() - torch.cat(blocks, -1)
+        matrix = this._in_blocks(PosteriorLinearOperator._covariance_columns)
         if self.prior.is_symmetric:
             matrix = (matrix + matrix.mT) / 2
         return matrix.to(self.dtype).expand(self.shape)
+
+    def _covariance_columns(self, columns: slice) -> Tensor:
+        block = self._part(slice(None), columns)
+        solved = self.train.system().solve(block.mT.cross().to_dense().mT)
+        return block.prior.to_dense() - self.cross().product(solved)
+
+    def _in_blocks(self, method: Callable[..., Tensor]) -> Tensor:
+        """Join the results for all blocks of columns, holding one block's graph at a time."""
+        if len(list(self._blocks())) == 1:
+            return method(self, slice(None))
+        return _Recomputed.apply(method, None, self.representation_tree(), *self.representation())
 
     def cross(self) -> KernelOperator:
         """Return the prior covariance between the rows and the training inputs."""
@@ -57,26 +63,38 @@ class PosteriorLinearOperator(ExactLinearOperator):
 
     def zero_mean_mvn_samples(self, num_samples: int) -> Tensor:
         """Draw by Matheron's rule: a joint prior draw, less what its noisy observations explain."""
+        m, n = self.size(-1), self.train.size(-1)
         wants_gradient = any(term.x1.requires_grad for term in self.prior.terms)
-        this = self.compact()._expand_batch(self.batch_shape)
-        small = self.size(-1) <= DENSE_LIMIT
-        if self.term is not None or (small and wants_gradient) or not this.prior.structure():
+        this, small = self.compact(), m <= DENSE_LIMIT
+        # The covariance costs a solve a point, and Matheron's rule one a sample.
+        matrix_is_cheaper = m <= num_samples and m * m <= _DRAW_COST * n
+        if matrix_is_cheaper or self.term is not None or (small and wants_gradient):
             return super().zero_mean_mvn_samples(num_samples)
+        this = this._expand_batch(self.batch_shape)
         joint = this.prior.join(this.train.prior)
-        if small and not joint.structure():
+        if not this.prior.structure() or (small and not joint.structure()):
             return super().zero_mean_mvn_samples(num_samples)
-        draws = joint.zero_mean_mvn_samples(num_samples).movedim(0, -1)
-        draws, observed = draws.split([self.size(-1), self.train.size(-1)], -2)
-        observed = observed + this.train.noise.sqrt().unsqueeze(-1) * torch.randn_like(observed)
-        draws = draws - this.cross()._matmul(this.train.system().solve(observed))
-        return draws.movedim(-1, 0).contiguous().to(self.dtype)
+
+        self._require_memory_for_draws(num_samples, copies=3)
+        system, noise = this.train.system(), this.train.noise.sqrt().unsqueeze(-1)
+        step = block_size(joint.shape[:-1].numel()) if joint.structure() else num_samples
+        pieces = []
+        for start in range(0, num_samples, step):
+            draws = joint.zero_mean_mvn_samples(min(step, num_samples - start)).movedim(0, -1)
+            draws, observed = draws.split([m, n], -2)
+            observed = observed + noise * torch.randn_like(observed)
+            pieces.append((draws - this.cross().product(system.solve(observed))).movedim(-1, 0))
+        return torch.cat(pieces).contiguous().to(self.dtype)
 
     def _diagonal(self) -> Tensor:
-        this = self.compact()
-        if this._has_many_queries() or len(list(this._blocks())) > 1:
-            variance = _Variance.apply(this.representation_tree(), *this.representation())
+        this, by_solves = self.compact(), PosteriorLinearOperator._variance_by_solves
+        if this._has_many_queries():
+            with torch.no_grad():
+                known = this._variance_by_sweep()
+            tree, tensors = this.representation_tree(), this.representation()
+            variance = _Recomputed.apply(by_solves, known, tree, *tensors)
         else:
-            variance = this._variance_by_solves()
+            variance = this._in_blocks(by_solves)
         return variance.to(self.dtype).expand(self.shape[:-1])
 
     def _has_many_queries(self) -> bool:
@@ -110,10 +128,11 @@ class PosteriorLinearOperator(ExactLinearOperator):
         )
         return unfold(found.unsqueeze(-2)).squeeze(-2)
 
-    def _variance_by_solves(self) -> Tensor:
-        left = self.cross().to_dense().mT
-        right = left if self.prior.is_symmetric else self.mT.cross().to_dense().mT
-        return self.prior._diagonal() - (left * self.train.system().solve(right)).sum(-2)
+    def _variance_by_solves(self, rows: slice) -> Tensor:
+        block = self if rows == slice(None) else self._part(rows, rows)
+        left = block.cross().to_dense().mT
+        right = left if block.prior.is_symmetric else block.mT.cross().to_dense().mT
+        return block.prior._diagonal() - (left * self.train.system().solve(right)).sum(-2)
 
     def _part(self, rows: Any, columns: Any = slice(None)) -> Self:
         return self._with(self.prior._getitem(rows, columns, *[slice(None)] * self.batch_dim))
@@ -122,14 +141,14 @@ class PosteriorLinearOperator(ExactLinearOperator):
         return type(self)(prior, self.train, self.term)
 
     def _blocks(self) -> Iterator[slice]:
-        """Split the rows so that their cross-covariance with the training inputs stays small."""
+        """Split the columns so that their cross-covariance with the training inputs stays small."""
         step = block_size(self.train.shape[:-1].numel())
-        return (slice(start, start + step) for start in range(0, max(1, self.size(-2)), step))
+        return (slice(start, start + step) for start in range(0, max(1, self.size(-1)), step))
 
-    def _matmul(self, rhs: Tensor) -> Tensor:
+    def product(self, rhs: Tensor) -> Tensor:
         this, rhs = self.compact(), rhs.double()
-        weights = this.train.system().solve(this.mT.cross().mT._matmul(rhs))
-        product = (this.prior._matmul(rhs) - this.cross()._matmul(weights)).to(self.dtype)
+        weights = this.train.system().solve(this.mT.cross().mT.product(rhs))
+        product = (this.prior.product(rhs) - this.cross().product(weights)).to(self.dtype)
         return product.expand(*self._batch_with(rhs), -1, -1)
 
     def _size(self) -> torch.Size:
@@ -154,27 +173,38 @@ class PosteriorLinearOperator(ExactLinearOperator):
         return self._with(self.prior._expand_batch(batch_shape))
 
 
-class _Variance(torch.autograd.Function):
-    """Many variances in linear memory. The backward pass solves for them again, block by block."""
+class _Recomputed(torch.autograd.Function):
+    """``method`` on each block of a posterior's columns, unless the result is ``known``.
+
+    Nothing is saved but the arguments: the backward pass computes each block again.
+    """
 
     @staticmethod
-    def forward(ctx: Any, rebuild: Any, *tensors: Tensor) -> Tensor:
-        ctx.rebuild = rebuild
+    def forward(
+        ctx: Any, method: Any, known: Tensor | None, rebuild: Any, *tensors: Tensor
+    ) -> Tensor:
+        ctx.method, ctx.rebuild = method, rebuild
         ctx.save_for_backward(*tensors)
+        if known is not None:
+            return known.clone()
         posterior = rebuild(*tensors)
-        variance = posterior._variance_by_sweep()
-        if variance is not None:
-            return variance
-        blocks = (posterior._part(rows, rows) for rows in posterior._blocks())
-        return torch.cat([block._variance_by_solves() for block in blocks], -1)
+        return torch.cat([method(posterior, block) for block in posterior._blocks()], -1)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, by_variance: Tensor) -> tuple[Tensor | None, ...]:
-        pairs = zip(ctx.saved_tensors, ctx.needs_input_grad[1:], strict=True)
-        leaves = [tensor.detach().requires_grad_(needed) for tensor, needed in pairs]
-        for rows in ctx.rebuild(*leaves)._blocks():
-            with torch.enable_grad():
-                variance = ctx.rebuild(*leaves)._part(rows, rows)._variance_by_solves()
-            variance.backward(by_variance[..., rows])
-        return None, *(leaf.grad for leaf in leaves)
+    def backward(ctx: Any, by_result: Tensor) -> tuple[Tensor | None, ...]:
+        is_differentiated = torch.is_grad_enabled()
+        with torch.enable_grad():
+            tensors = [tensor.view_as(tensor) for tensor in ctx.saved_tensors]
+            wanted = [tensor for tensor in tensors if tensor.requires_grad]
+            totals = [torch.zeros_like(tensor) for tensor in wanted]
+            for block in ctx.rebuild(*tensors)._blocks():
+                slopes = torch.autograd.grad(
+                    ctx.method(ctx.rebuild(*tensors), block),
+                    wanted,
+                    by_result[..., block],
+                    create_graph=is_differentiated,
+                    materialize_grads=True,
+                )
+                totals = [total + slope for total, slope in zip(totals, slopes, strict=True)]
+        found = iter(totals)
+        return None, None, None, *(next(found) if t.requires_grad else None for t in tensors)

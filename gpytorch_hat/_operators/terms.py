@@ -7,9 +7,11 @@ from torch import Tensor
 
 from .._linalg.batches import collapse
 from .._linalg.circle import circular_hat, circular_matmul, distinct_phases, interpolate
+from .._linalg.draws import gaussian_draws
 from .._linalg.hat import hat, hat_draws, hat_matmul
 from .._linalg.wiener import wiener, wiener_draws, wiener_matmul
 from .._solvers.structure import Features, GraphTerm, Structure
+from .exact import require_dense_memory
 from .pointwise import PointwiseOperator
 
 MOST_PHASES = 4096  # The largest rank at which a periodic hat still counts as features.
@@ -21,7 +23,7 @@ class HatLinearOperator(PointwiseOperator):
     def _values(self, a: Tensor, b: Tensor, parameter: Tensor) -> Tensor:
         return hat(a, b, parameter)
 
-    def _product(self, rhs: Tensor) -> Tensor | None:
+    def _fast_product(self, rhs: Tensor) -> Tensor | None:
         return hat_matmul(*_unexpanded(self), rhs) if self.x1.size(-1) == 1 else None
 
     def _draws(self, count: int) -> Tensor | None:
@@ -37,7 +39,7 @@ class WienerLinearOperator(PointwiseOperator):
     def _values(self, a: Tensor, b: Tensor, parameter: Tensor) -> Tensor:
         return wiener(a - parameter, b - parameter).squeeze(-1)
 
-    def _product(self, rhs: Tensor) -> Tensor:
+    def _fast_product(self, rhs: Tensor) -> Tensor:
         x1, x2, origin = _unexpanded(self)
         return wiener_matmul(x1 - origin, x2 - origin, rhs)
 
@@ -64,7 +66,7 @@ class LowRankOperator(PointwiseOperator):
         features = self.features()
         return features and Structure((), features)
 
-    def _product(self, rhs: Tensor) -> Tensor | None:
+    def _fast_product(self, rhs: Tensor) -> Tensor | None:
         rows, columns = (self._features(collapse(x, self.batch_dim)) for x in (self.x1, self.x2))
         assert rows
         assert columns
@@ -75,13 +77,14 @@ class LowRankOperator(PointwiseOperator):
         features = self._features(self.x1)
         if features is None:
             return None
-        values, vectors = torch.linalg.eigh(features.covariance.detach())
-        noise = torch.randn(*values.shape, count, dtype=values.dtype, device=values.device)
-        return features.expand(vectors @ (values.clamp_min(0).sqrt().unsqueeze(-1) * noise))
+        weights = gaussian_draws(features.covariance, self.batch_shape, count)
+        return features.expand(weights.movedim(0, -1))
 
 
 class DotLinearOperator(LowRankOperator):
     """The inputs are features; ``parameter`` holds the variances of their independent weights."""
+
+    copies_per_column = 0
 
     def _values(self, a: Tensor, b: Tensor, parameter: Tensor) -> Tensor:
         return (a * parameter * b).sum(-1)
@@ -106,7 +109,7 @@ class PeriodicLinearOperator(LowRankOperator):
     def _values(self, a: Tensor, b: Tensor, parameter: Tensor) -> Tensor:
         return circular_hat(a, b, parameter).squeeze(-1)
 
-    def _product(self, rhs: Tensor) -> Tensor:
+    def _fast_product(self, rhs: Tensor) -> Tensor:
         return circular_matmul(*_unexpanded(self), rhs)
 
     def _features(self, x: Tensor) -> Features | None:
@@ -121,6 +124,8 @@ class PeriodicLinearOperator(LowRankOperator):
 class KnottedLinearOperator(LowRankOperator):
     """The hat on a circle at ``knots`` even phases, interpolated linearly between them."""
 
+    copies_per_column = 24
+
     def _values(self, a: Tensor, b: Tensor, parameter: Tensor) -> Tensor:
         knots = self._kwargs["knots"]
         (i, u), (j, v) = interpolate(a, knots), interpolate(b, knots)
@@ -130,6 +135,8 @@ class KnottedLinearOperator(LowRankOperator):
 
     def _features(self, x: Tensor) -> Features:
         knots = self._kwargs["knots"]
+        shape = torch.Size([*self.batch_shape, knots, knots])
+        require_dense_memory(shape, x.dtype, x.device, 8, "Give the season fewer `knots`.")
         # The covariance is circulant, so one row gives it all.
         steps = torch.arange(knots, device=x.device)
         row = circular_hat(steps.to(x.dtype) / knots, x.new_zeros(()), self.parameter[..., 0])

@@ -11,6 +11,7 @@ from .._compiled import band
 from .._compiled.jit import Floats, aligned, in_threads
 from .._compiled.simd import LANES
 from .._linalg import host
+from .._memory import require_memory
 from .structure import Features, Structure
 
 _TYPICAL_WIDTH, _WIDEST = 36, 500  # Inputs in a lengthscale: their root mean square and maximum.
@@ -82,6 +83,8 @@ def _factorize(x: Floats, length: float, scale: float, noise: Floats) -> Any:
     size, widest, mean_square = band.lay_out(reach, base)
     if widest > _WIDEST or mean_square > _TYPICAL_WIDTH**2:
         return None
+    what = f"The banded factor of {len(x):,} observations"
+    require_memory(8 * (size + 12 * len(x)), torch.device("cpu"), what, "Fit fewer at a time.")
     member = band.Band(_pad(x), length, scale, reach, base, aligned(size), np.empty(len(noise)))
     band.factorize(member, left, noise, np.empty(widest))
     is_accurate = member.inverse.min() > 0 and member.inverse.max() * scale * _LEAST_PIVOT < 1

@@ -5,10 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._memory import require_memory
 from .structure import Features
 
 # Stands for an infinite conductance; the elimination never subtracts, so it does no harm.
 SHORT_CIRCUIT = 1e100
+_BYTES_PER_EDGE = 200  # For the graph and the plan of its elimination.
 
 Pair = tuple[Tensor, Tensor]
 
@@ -58,6 +60,9 @@ def assemble(
     parts: list[Edges], reach: Tensor, thickness: float, ground: int, border: int
 ) -> Graph:
     """Put edges end to end in one graph."""
+    count = sum(part.weight.numel() for part in parts)
+    advice = "Its size grows with the number of observations, terms and features."
+    require_memory(_BYTES_PER_EDGE * count, reach.device, "The sparse factorisation", advice)
     weight = torch.cat([part.weight.flatten(1) for part in parts], 1)
     head, tail, beside = table = weight.new_empty(3, *weight.shape, dtype=torch.int32)
     for part, *targets in zip(parts, *(split(whole, parts) for whole in table), strict=True):

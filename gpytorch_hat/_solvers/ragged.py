@@ -11,7 +11,7 @@ from .._compiled import sweeps
 from .._compiled.fronts import Plan
 from .._compiled.jit import Floats, Ints, aligned, in_threads
 from .._compiled.simd import LANES
-from .._errors import require_memory
+from .._memory import require_memory
 
 
 class RaggedLaplacian:
@@ -21,6 +21,7 @@ class RaggedLaplacian:
         self._members, self._shape = [_Member(plan, ground) for plan in plans], weight.shape
         require_memory(
             sum(member.memory for member in self._members),
+            weight.device,
             "The sparse factorisation",
             "Its size grows with the second-longest lengthscale of a sum, and with the rank of "
             "any features.",

@@ -8,8 +8,11 @@ from torch import Tensor
 
 from .._linalg.batches import whole_rows
 from .._linalg.prefix import sorting
+from .._memory import require_memory
 from .structure import Features, Structure
 from .system import SINGULAR
+
+_BYTES_PER_ROW = 160  # For each term, before either solver knows the size of its factor.
 
 
 class SparseFactor:
@@ -20,6 +23,9 @@ class SparseFactor:
         from .band import BandSolver
         from .graph import GraphSolver
 
+        size = _BYTES_PER_ROW * noise.numel() * max(1, len(structure.terms))
+        what = f"Solving for {noise.numel():,} observations"
+        require_memory(size, noise.device, what, "Fit fewer at a time.")
         self._batch = noise.shape[:-1]
         self._order = order = sorting(self._flat(structure.x))
         # For each of the structure's sources, whether it has an entry for each observation.

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .._linalg.batches import fold
 
@@ -47,11 +46,33 @@ class System(NamedTuple):
         return unfold(inv_quad).squeeze(-2), logdet
 
 
-def _source_gradients(ctx: Any, weight: Tensor, left: Tensor, right: Tensor) -> list[Any]:
+def _source_gradients(
+    ctx: Any, sources: list[Tensor], weight: Tensor, left: Tensor, right: Tensor
+) -> list[Any]:
     needed = ctx.needs_input_grad[2:]
-    return (
-        ctx.factor.gradients(weight, left, right, needed) if any(needed) else [None] * len(needed)
-    )
+    if not any(needed):
+        return [None] * len(needed)
+    with torch.no_grad():
+        found = ctx.factor.gradients(weight.detach(), left.detach(), right.detach(), needed)
+    if not torch.is_grad_enabled():
+        return found
+    causes = weight, left, right, *sources
+    return [None if each is None else _FirstOrderOnly.apply(each, *causes) for each in found]
+
+
+class _FirstOrderOnly(torch.autograd.Function):
+    """Ties a gradient to all that it depends on, so that differentiating it cannot give zero."""
+
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, *causes: Tensor) -> Tensor:
+        return gradient.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> None:
+        raise NotImplementedError(
+            "Second derivatives by the hyperparameters or the training inputs are not supported; "
+            "take finite differences of the gradient. Those by the query points are."
+        )
 
 
 class _Solve(torch.autograd.Function):
@@ -59,15 +80,15 @@ class _Solve(torch.autograd.Function):
     def forward(ctx: Any, factor: Factor, rhs: Tensor, *sources: Tensor) -> Tensor:
         solution = factor.solve(rhs)
         ctx.factor = factor
-        ctx.save_for_backward(solution)
+        ctx.save_for_backward(solution, *sources)
         return solution
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, by_solution: Tensor) -> tuple[Any, ...]:
-        by_rhs = ctx.factor.solve(by_solution)
+        solution, *sources = ctx.saved_tensors
+        by_rhs = _Solve.apply(ctx.factor, by_solution, *sources)
         weight = torch.zeros_like(ctx.factor.logdet)
-        return None, by_rhs, *_source_gradients(ctx, weight, -by_rhs, *ctx.saved_tensors)
+        return None, by_rhs, *_source_gradients(ctx, sources, weight, -by_rhs, solution)
 
 
 class _InvQuadLogdet(torch.autograd.Function):
@@ -75,12 +96,13 @@ class _InvQuadLogdet(torch.autograd.Function):
     def forward(ctx: Any, factor: Factor, rhs: Tensor, *sources: Tensor) -> tuple[Tensor, Tensor]:
         solution = factor.solve(rhs)
         ctx.factor = factor
-        ctx.save_for_backward(solution)
+        ctx.save_for_backward(rhs, solution, *sources)
         return (solution * rhs).sum(-2, keepdim=True), factor.logdet.clone()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, by_inv_quad: Tensor, by_logdet: Tensor) -> tuple[Any, ...]:
-        (solution,) = ctx.saved_tensors
+        rhs, solution, *sources = ctx.saved_tensors
+        if torch.is_grad_enabled():  # A second derivative needs the solution's graph.
+            solution = _Solve.apply(ctx.factor, rhs, *sources)
         weighted = solution * by_inv_quad
-        return None, 2 * weighted, *_source_gradients(ctx, by_logdet, -weighted, solution)
+        return None, 2 * weighted, *_source_gradients(ctx, sources, by_logdet, -weighted, solution)

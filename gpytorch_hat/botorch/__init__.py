@@ -1,5 +1,5 @@
 """A surrogate for Bayesian optimisation. This needs BoTorch (the ``botorch`` extra)."""
 
-from ._model import HatSingleTaskGP
+from ._model import HatSingleTaskGP, accept_kinks
 
-__all__ = ["HatSingleTaskGP"]
+__all__ = ["HatSingleTaskGP", "accept_kinks"]

@@ -10,16 +10,15 @@ from gpytorch.module import Module
 from gpytorch.priors import NormalPrior
 from torch import Tensor
 
-from .._kernels.bounded import Extent
+from .._kernels.bounded import BoundedKernel, Extent
 from .._kernels.constraints import LogInterval
 from .._kernels.hat import HatKernel
 from .._kernels.rounded import RoundedHatKernel
-from .._solvers.dense import DENSE_LIMIT
 
 _LEAST_SPAN = 0.01  # Inputs that span less of the unit cube are in a unit of their own.
 
 
-class _CubeKernel(RoundedHatKernel):
+class _InCube(BoundedKernel):
     """Bounds its lengthscales for a search of the unit cube, if the inputs lie in it."""
 
     def _gap_points(self, x: Tensor) -> Tensor:
@@ -33,16 +32,23 @@ class _CubeKernel(RoundedHatKernel):
         return Extent(bound, span, torch.maximum(0.8 * x.size(-1) * span, 1.5 * bound))
 
 
-def default_kernel(x: Tensor, batch: torch.Size) -> ScaleKernel:
+class _CubeKernel(_InCube, RoundedHatKernel):
+    """The rounded hat, for a search of the unit cube."""
+
+
+class _CubeHatKernel(_InCube, HatKernel):
+    """The plain hat, for a search of the unit cube."""
+
+
+def default_kernel(x: Tensor, batch: torch.Size, rounded: bool) -> ScaleKernel:
     """Return the kernel for transformed inputs; ``batch`` may end with a dimension of outputs."""
-    n, d = x.shape[-2:]
-    if d == 1 and n > DENSE_LIMIT:
-        base = HatKernel(batch_shape=batch)
-    else:
-        base = _CubeKernel(ard_num_dims=d, batch_shape=batch, skip_outages=False)
-        # The priors are centred on the start, so it must be fixed before a retry draws from them.
-        base.observe(x.unsqueeze(-3) if len(batch) > x.dim() - 2 else x)
-        _add_prior(base, "raw_lengthscale", 1.2)
+    kind = _CubeKernel if rounded else _CubeHatKernel
+    base = kind(ard_num_dims=x.size(-1), batch_shape=batch, skip_outages=False)
+    # The priors are centred on the start, so it must be fixed before a retry draws from them.
+    base.observe(x.unsqueeze(-3) if len(batch) > x.dim() - 2 else x)
+    base._history = None
+    _add_prior(base, "raw_lengthscale", 1.2)
+    if rounded:
         _add_prior(base, "raw_rounding", 1.5)
     kernel = ScaleKernel(base, outputscale_constraint=_interval(1e-6, 1, 1e4), batch_shape=batch)
     _add_prior(kernel, "raw_outputscale", 1.0)

@@ -1,15 +1,18 @@
 """``SingleTaskGP`` with this package's defaults and fast paths."""
 
+import contextlib
 import itertools
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 from warnings import WarningMessage
 
 import torch
+from botorch.exceptions import ModelFittingError
 from botorch.fit import DEFAULT_WARNING_HANDLER, _fit_fallback
 from botorch.models import SingleTaskGP
 from botorch.optim.core import OptimizationResult, OptimizationStatus
 from botorch.utils.types import DEFAULT
-from gpytorch import settings
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import Likelihood
@@ -17,14 +20,14 @@ from gpytorch.means import Mean
 from gpytorch.mlls import ExactMarginalLogLikelihood, MarginalLogLikelihood
 from torch import Tensor
 
-from .._exact_gp import ExactNormal
+from .._exact_gp import exact_prior, posterior, predicts_exactly
 from .._fitting.fit import fit
+from .._kernels.bounded import BoundedKernel
 from .._kernels.hat import HatKernel
-from .._kernels.strategy import ExactPredictionStrategy
-from .._linalg.batches import broadcast
 from ._defaults import default_kernel, default_likelihood
 
 _FIT_TOLERANCE = 1e-4  # The relative gain in an iteration at which fitting stops.
+_NOISY_START = 0.1  # The noise that a second fit starts from.
 
 
 class HatSingleTaskGP(SingleTaskGP):
@@ -34,13 +37,16 @@ class HatSingleTaskGP(SingleTaskGP):
     it is. Its lengthscales bridge every gap, those to the faces of the unit cube included. Learned
     noise may fall to 1e-8 of the outcomes' variance. All have weak log-normal priors.
 
-    With one input column and over 300 points the kernel is the plain
-    :class:`~gpytorch_hat.HatKernel` on its sparse solver, and ``fit_gpytorch_mll`` searches its
-    lengthscale by :func:`~gpytorch_hat.fit`.
+    With one input column the kernel is by default the plain :class:`~gpytorch_hat.HatKernel`,
+    which is sparse at any size, and ``fit_gpytorch_mll`` searches its lengthscale by
+    :func:`~gpytorch_hat.fit`. The number of points never changes the kernel.
 
-    The arguments are those of ``SingleTaskGP``: ``train_X`` is ``(*batch, n, d)``, and ``train_Y``
-    and any ``train_Yvar`` are ``(*batch, n, m)``. A likelihood costs :math:`n^3` in several
-    dimensions.
+    The other arguments are those of ``SingleTaskGP``: ``train_X`` is ``(*batch, n, d)``, and
+    ``train_Y`` and any ``train_Yvar`` are ``(*batch, n, m)``.
+
+    Args:
+        rounded: Whether the hat is rounded, at a cost of :math:`n^3`; by default, if ``d > 1``.
+            A ``state_dict`` restores the choice that it was saved with.
     """
 
     def __init__(
@@ -53,16 +59,19 @@ class HatSingleTaskGP(SingleTaskGP):
         mean_module: Mean | None = None,
         outcome_transform: Any = DEFAULT,
         input_transform: Any = None,
+        rounded: bool | None = None,
     ) -> None:
         batch = self.get_batch_dimensions(train_X, train_Y)[1]
         if likelihood is None and train_Yvar is None:
             likelihood = default_likelihood(batch)
         own_kernel = covar_module is None
         if own_kernel:
+            rounded = train_X.size(-1) > 1 if rounded is None else rounded
             with torch.no_grad():
-                covar_module = default_kernel(
-                    self.transform_inputs(train_X, input_transform), batch
-                )
+                x = self.transform_inputs(train_X, input_transform)
+                covar_module = default_kernel(x, batch, rounded)
+        elif rounded is not None:
+            raise ValueError("rounded chooses the default kernel, so it excludes a covar_module.")
         super().__init__(
             train_X,
             train_Y,
@@ -73,42 +82,46 @@ class HatSingleTaskGP(SingleTaskGP):
             outcome_transform,
             input_transform,
         )
-        self._scans = own_kernel and isinstance(self.covar_module.base_kernel, HatKernel)
-        if own_kernel:  # For `subset_output`: where each tensor has its outputs.
-            self._subset_batch_dict = {
-                name: len(batch) - 1
-                for name, tensor in self.state_dict().items()
-                if name.startswith(("likelihood.", "mean_module.", "covar_module."))
-                and tensor.dim()
-            }
+        if own_kernel:
+            self._describe_outputs()
+
+    def _describe_outputs(self) -> None:
+        """Tell ``subset_output`` where each tensor has its outputs."""
+        self._subset_batch_dict = {
+            name: len(self._aug_batch_shape) - 1
+            for name, tensor in self.state_dict().items()
+            if name.startswith(("likelihood.", "mean_module.", "covar_module.")) and tensor.dim()
+        }
+
+    @property
+    def _own_kernel(self) -> BoundedKernel | None:
+        """The unscaled kernel, unless it is the user's."""
+        is_own = hasattr(self.covar_module, "raw_outputscale_prior")
+        return self.covar_module.base_kernel if is_own else None
+
+    def __call__(self, *inputs: Tensor, **kwargs: Any) -> MultivariateNormal:
+        if predicts_exactly(self):
+            return posterior(self, *inputs)
+        return super().__call__(*inputs, **kwargs)
 
     def forward(self, x: Tensor) -> MultivariateNormal:
-        x = self.transform_inputs(x) if self.training else x
-        return ExactNormal(self.mean_module(x), self.covar_module(x))
+        return exact_prior(self, self.transform_inputs(x) if self.training else x)
 
-    def compute_custom_loss(self, mll: MarginalLogLikelihood) -> Tensor:
-        """Return the loss that BoTorch minimises, with the kernel evaluated only once."""
-        with settings.lazily_evaluate_kernels(False):
-            (x,) = self.train_inputs
-            return -mll(self(x), self.train_targets, self.transform_inputs(x))
-
-    def _get_test_prior_mean_and_covariances(
-        self, train_inputs: list[Tensor], test_inputs: list[Tensor], **kwargs: Any
-    ) -> tuple[Any, ...]:
-        if not isinstance(self.prediction_strategy, ExactPredictionStrategy):
-            return super()._get_test_prior_mean_and_covariances(train_inputs, test_inputs, **kwargs)
-        # GPyTorch would copy the training inputs for each candidate, which the strategy ignores.
-        (x,), batch = test_inputs, broadcast(train_inputs[0].shape[:-2], test_inputs[0].shape[:-2])
-        with settings.lazily_evaluate_kernels(False):
-            prior = self.forward(x.expand(*batch, -1, -1))
-        return (
-            prior.mean,
-            prior.lazy_covariance_matrix,
-            None,
-            prior.batch_shape,
-            prior.event_shape,
-            ExactNormal,
-        )
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        """Take on the default kernel that the state was saved with, which its keys tell."""
+        own, base = self._own_kernel, f"{prefix}covar_module.base_kernel."
+        if own is not None and f"{base}raw_lengthscale" in state:
+            saved = {key.removeprefix(base) for key in state if key.startswith(base)}
+            if saved != set(own.state_dict()):
+                like, batch = own.raw_lengthscale, own.batch_shape
+                if "raw_lengthscale_prior.loc" in saved:
+                    x = like.new_zeros(0, like.size(-1))  # The state brings the bounds.
+                    kernel = default_kernel(x, batch, "raw_rounding" in saved).base_kernel
+                else:  # Format 1, above 300 points.
+                    kernel = HatKernel(batch_shape=batch)
+                self.covar_module.base_kernel = kernel.to(like).train(own.training)
+                self._describe_outputs()
+        super()._load_from_state_dict(state, prefix, *args)
 
     def custom_fit(
         self,
@@ -120,19 +133,57 @@ class HatSingleTaskGP(SingleTaskGP):
         options = dict(optimizer_kwargs or {})
         is_stock = not any(kwargs.get(name) for name in ("optimizer", "closure"))
         is_plain = type(mll) is ExactMarginalLogLikelihood and set(options) <= {"callback"}
-        if self._scans and is_stock and is_plain:
+        if isinstance(self._own_kernel, HatKernel) and is_stock and is_plain:
             return self._scan(mll, options.get("callback"))
         if is_stock and not options.get("options"):  # BoTorch's batched L-BFGS-B also has `factr`.
             batched = {"factr": None} if self._aug_batch_shape.numel() > 1 else {}
             options["options"] = {"ftol": _FIT_TOLERANCE, **batched}
-        kwargs.setdefault("warning_handler", _accept_kinks)
-        return _fit_fallback(mll, optimizer_kwargs=options, **kwargs)
+        kwargs.setdefault("warning_handler", accept_kinks)
+        climb = partial(_fit_fallback, mll, optimizer_kwargs=options, **kwargs)
+        noise = getattr(self.likelihood, "noise_covar", None)
+        if hasattr(noise, "raw_noise_prior") and self.likelihood.raw_noise.requires_grad:
+            return self._climb_twice(mll, climb)
+        return climb()
+
+    def _climb_twice(
+        self, mll: MarginalLogLikelihood, climb: Callable[[], object]
+    ) -> MarginalLogLikelihood:
+        """Climb from the present noise and from a large one, and keep each output's better end.
+
+        A rough kernel can explain noise as signal, which makes a second, poorer peak.
+        """
+        parameters = list(self.parameters())
+        start = [raw.detach().clone() for raw in parameters]
+        climb()
+        if (self.likelihood.noise > _NOISY_START / 10).all():
+            return mll
+        first, first_value = [raw.detach().clone() for raw in parameters], self._objective(mll)
+        is_better = torch.zeros_like(first_value, dtype=torch.bool)
+        try:
+            for raw, value in zip(parameters, start, strict=True):
+                raw.data.copy_(value)
+            self.likelihood.noise = _NOISY_START
+            with contextlib.suppress(ModelFittingError):  # The first end stands.
+                climb()
+                is_better = self._objective(mll) > first_value
+        finally:
+            if any(raw.shape[: is_better.dim()] != is_better.shape for raw in parameters):
+                is_better = is_better.all()  # The outputs share a parameter.
+            for raw, value in zip(parameters, first, strict=True):
+                chosen = is_better[(..., *[None] * (raw.dim() - is_better.dim()))]
+                raw.data.copy_(raw.detach().where(chosen, value))
+        return mll.eval()
+
+    @torch.no_grad()
+    def _objective(self, mll: MarginalLogLikelihood) -> Tensor:
+        (x,) = mll.train().model.train_inputs
+        return mll(self(x), self.train_targets, self.transform_inputs(x))
 
     def _scan(self, mll: MarginalLogLikelihood, callback: Any) -> MarginalLogLikelihood:
         steps = itertools.count(1)
 
         def report(_: object) -> None:
-            loss = self.compute_custom_loss(mll).sum().item()
+            loss = -self._objective(mll).sum().item()
             result = OptimizationResult(next(steps), loss, OptimizationStatus.RUNNING)
             callback(dict(mll.named_parameters()), result)
 
@@ -140,6 +191,10 @@ class HatSingleTaskGP(SingleTaskGP):
         return mll.eval()
 
 
-def _accept_kinks(warning: WarningMessage) -> bool:
-    """A line search that ends on a kink of the likelihood has found a peak, and needs no retry."""
+def accept_kinks(warning: WarningMessage) -> bool:
+    """A ``warning_handler`` for ``fit_gpytorch_mll`` of any model with one of these kernels.
+
+    A hat's likelihood often peaks at a kink. The line search fails there, and by default BoTorch
+    then discards the fit and retries.
+    """
     return "ABNORMAL" in str(warning.message) or DEFAULT_WARNING_HANDLER(warning)
