@@ -68,7 +68,10 @@ def posterior(model: ExactGP, x: Tensor) -> ExactNormal:
         model.prediction_strategy = ExactPredictionStrategy(*data)
     test = model.forward(x)
     moments = (train.mean, train.lazy_covariance_matrix, test.mean, test.lazy_covariance_matrix)
-    return ExactNormal(*model.prediction_strategy.predict(*moments))
+    mean, covariance = model.prediction_strategy.predict(*moments)
+    if covariance.batch_shape != mean.shape[:-1]:  # Fantasies share a covariance.
+        covariance = covariance.expand(*mean.shape[:-1], -1, -1)
+    return ExactNormal(mean, covariance)
 
 
 @contextlib.contextmanager

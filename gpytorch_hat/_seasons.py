@@ -13,15 +13,18 @@ from ._kernels.periodic import PeriodicHatKernel
 from ._linalg.circle import SAME_PHASE, distinct_phases
 from ._numbers import Column, Series, read_table
 
-OFF_GRID_KNOTS = 256
-MOST_GRID_KNOTS = 2500  # A week of five-minute samples has 2,016 phases.
+_OFF_GRID_KNOTS = 256
+_MOST_GRID_KNOTS = 2500  # A week of five-minute samples has 2,016 phases.
+_FINER_THAN_SAMPLING = 2.5
 _MOST_OFF_GRID = 0.1  # The share of the rows that may miss a grid.
 _WORTH_A_FINER_GRID = 0.02  # The share of the rows that a finer grid must gain.
 
 
 def read_periods(periods: Series | None, columns: tuple[Column, ...]) -> list[float]:
     """Convert periods to the unit of the inputs."""
-    table = read_table(() if periods is None else periods, "periods")
+    if periods is None:
+        return []
+    table = read_table(periods, "periods")
     lengths = table.values.flatten().tolist()
     if not lengths:
         return []
@@ -52,17 +55,20 @@ def season(
         raise ValueError(
             f"All inputs have the same phase of the period {period:g}; check its unit."
         )
-    grid_knots, on_grid = _find_grid(phases.cpu(), which.bincount().cpu())
+    # A grid far finer than the sampling, such as that of the minutes, is not worth its cost.
+    samples = period / times.unique().diff().median().item()
+    most = min(max(_OFF_GRID_KNOTS, round(_FINER_THAN_SAMPLING * samples)), _MOST_GRID_KNOTS)
+    grid_knots, on_grid = _find_grid(phases.cpu(), which.bincount().cpu(), most)
     origin = times[on_grid.to(which.device)[which]].min().item()
     knots = grid_knots if knots is None else knots
     return PeriodicHatKernel(period, knots, origin, zone=zone).initialize_from_data(times)
 
 
-def _find_grid(phases: Tensor, counts: Tensor) -> tuple[int, Tensor]:
+def _find_grid(phases: Tensor, counts: Tensor, most: int) -> tuple[int, Tensor]:
     """Return the fewest even knots that nearly all rows lie on, and which phases do."""
     rows = int(counts.sum())
-    common = counts.argsort(descending=True, stable=True)[:MOST_GRID_KNOTS]
-    candidates = torch.arange(2, MOST_GRID_KNOTS + 1, device=phases.device)
+    common = counts.argsort(descending=True, stable=True)[:most]
+    candidates = torch.arange(2, most + 1, device=phases.device)
     enough = (1 - _MOST_OFF_GRID) * rows
     is_possible = counts[common].sum() >= enough
     # Any one phase may be a stray row's, so the grid is laid through a few in turn.
@@ -74,7 +80,7 @@ def _find_grid(phases: Tensor, counts: Tensor) -> tuple[int, Tensor]:
             needed = max(enough, int(hits.max()) - math.ceil(_WORTH_A_FINER_GRID * rows))
             knots = candidates[hits >= needed][0]
             return int(knots), _on_grid(phases - anchor, knots)
-    return OFF_GRID_KNOTS, torch.ones_like(phases, dtype=torch.bool)
+    return _OFF_GRID_KNOTS, torch.ones_like(phases, dtype=torch.bool)
 
 
 def _on_grid(phases: Tensor, knots: Tensor) -> Tensor:

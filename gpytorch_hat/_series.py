@@ -39,7 +39,9 @@ def read_rows(
             f"{tuple(table.values.shape)} and {tuple(observed.values.shape)}."
         )
     targets = targets.to(inputs.device)
-    known = _aligned(read_table(0.0 if noise is None else noise, "noise"), labels, "noise")
+    known = targets.new_zeros(1)
+    if noise is not None:
+        known = _aligned(read_table(noise, "noise"), labels, "noise")
     if known.numel() not in (1, len(targets)):
         raise ValueError(f"noise must hold 1 or {len(targets)} variances, but has {known.numel()}.")
     variances = known.to(targets).flatten().expand_as(targets)

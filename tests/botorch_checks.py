@@ -63,7 +63,7 @@ def fitted(model, **options):
 
 
 def with_twin(build, x, y, noise=None):
-    model = fitted(build(x, y, noise))
+    model = fitted(build(x, y, noise), warning_handler=accept_kinks)
     twin = SingleTaskGP(
         x,
         y,

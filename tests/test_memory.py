@@ -47,7 +47,7 @@ for request in (
 ):
     with pytest.raises(MemoryError, match="needs about .* GB, but [01].* GB are available"):
         request()
-print(model([3.5]).variance.item() < 1)
+print(model(plane[:1, 0]).variance.item() < 1)
 """
     )
     assert output == "True\n"
@@ -56,14 +56,15 @@ print(model([3.5]).variance.item() < 1)
 @linux
 def test_requests_that_need_little_fit_under_a_ulimit():
     output = run(
-        CAPPED.format(room=10**9)
+        CAPPED.format(room=15 * 10**8)
         + """
-plane = torch.rand(100_000, 2).double()
+plane = torch.rand(100_000, 2, dtype=torch.float64)
 HatGP(plane, plane[:, 0])
 model, points = series(200_000, 3.0).eval(), 200_000 * torch.rand(200).double()
 density = model.likelihood(model(points)).log_prob(wave(points))
 density.backward()
-print(density.isfinite().item(), *series(40_000).eval()(points[:24]).sample(torch.Size([1000])).shape)
+paths = series(40_000).eval()(points[:24]).sample(torch.Size([1000]))
+print(density.isfinite().item(), *paths.shape)
 """
     )
     assert output == "True 1000 24\n"

@@ -146,8 +146,8 @@ def week(hours):
 
 @pytest.mark.parametrize(("jitter", "knots"), [(0, [24, 168]), (0.7, [256, 256])])
 def test_seasons_fill_a_missing_day(jitter, knots, no_dense):
-    x = 7.5 + layout("grid", 1000) + jitter * torch.rand(1000)
-    y, held = week(x) + 0.1 * torch.randn(1000), (x > 500) & (x < 524)
+    x = 7.5 + layout("grid", 1100) + jitter * torch.rand(1100)
+    y, held = week(x) + 0.1 * torch.randn(1100), (x > 500) & (x < 524)
     model = HatGP(x[~held], y[~held], periods=(24, 168))
     seasons = [term.base_kernel for term in model.covar_module.kernels[1:3]]
     assert [season.knots for season in seasons] == knots

@@ -23,7 +23,7 @@ _POLISHED = 3
 _HOPELESS = 20.0  # Nats behind the best from which a peak is not worth polishing.
 _FEW_VARIANCES = 2  # More compete for the same observations, and need L-BFGS to sort them out.
 _ADAM_STEPS = 200
-_FINE_KNOTS, _COARSE_KNOTS = 256, 168
+_FINE_KNOTS, _COARSE_KNOTS = 200, 168
 # A solve costs about n times the square of the samples that the second-longest hat spans. These
 # allow any length at 2,000 observations, and fall smoothly to 32 samples at about 22,000.
 _SHORT_HAT, _SECOND_HAT_BUDGET = 32, 1.6e10
@@ -81,20 +81,28 @@ class Search:
             leaders = [self._best()]
         for k, length in enumerate(self._lengthscales):
             scan = Scan(objective, length.column, length.lags)
-            scan.run(leaders[0], length, self._cells(length), self._affordable(length))
+            affordable = self._affordable(length, leaders[0].point)
+            scan.run(leaders[0], length, self._cells(length), affordable)
             leaders, self._widths[:, k] = scan.leaders(_POLISHED), scan.width
         for leader in leaders:
             if leader is leaders[0] or np.any(leader.hope > objective.best_value - _HOPELESS):
                 self._climb(leader, 15)
         return self._best()
 
-    def _affordable(self, length: Lengthscale) -> np.ndarray:
-        """Return the log lengthscale up to which a scan tries every cell."""
-        if not length.lags or length is self._lengthscales[-1]:
+    def _affordable(self, length: Lengthscale, point: np.ndarray) -> np.ndarray:
+        """Return the log lengthscale up to which a scan tries every cell.
+
+        That is all of its range, unless another hat is long already.
+        """
+        others = [each.column for each in self._lengthscales if each.lags and each is not length]
+        if not length.lags or not others:
             return length.high
         samples = max(_SHORT_HAT, _SECOND_HAT_BUDGET / self._objective.targets.size(-1) ** 2)
         limit = np.log([samples * lags.spacing for lags in length.lags])
-        return np.minimum(length.high, np.maximum(limit, length.low + 1))
+        limit = np.where(
+            point[:, others].max(-1) > limit, np.maximum(limit, length.low + 1), np.inf
+        )
+        return np.minimum(length.high, limit)
 
     def _cells(self, length: Lengthscale) -> int:
         hats = sum(bool(other.lags) for other in self._lengthscales)

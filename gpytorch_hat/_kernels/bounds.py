@@ -42,22 +42,24 @@ def column_bounds(x: Tensor, rule: Rule, skip_outages: bool) -> Tensor:
 
 def _member_bounds(x: Tensor, rule: Rule, skip_outages: bool) -> Tensor:
     lines = [line_gaps(column, skip_outages) for column in x.T]
-    bounds = torch.stack([_bound(line.gaps, rule) for line in lines])
+    bounds = [_bound(line.gaps, rule) for line in lines]
     levels = [len(line.points) for line in lines]
     if sum(count > 1 for count in levels) < 2:
-        return bounds
+        return torch.stack(bounds)
 
     # A discrete column's own bound bridges its levels, so it sets none for finer columns.
     rows = len(np.unique(x.numpy(force=True), axis=0))
     fineness = [count if count**2 <= max(rows, 9) else math.inf for count in levels]
-    units = torch.stack([line.length for line in lines])
     for level in set(fineness) - {1, 2}:
         used = [k for k, each in enumerate(fineness) if each >= level]
-        own = [k for k in used if fineness[k] == level]
         if len(used) > 1:
-            joint = _bound(tree_gaps(x[:, used], units[used], skip_outages), rule)
-            bounds[own] = torch.maximum(bounds[own], joint * units[own])
-    return bounds
+            units = torch.stack([lines[k].length for k in used])
+            points = torch.stack([x[:, k] for k in used], -1)
+            joint = _bound(tree_gaps(points, units, skip_outages), rule)
+            for k, unit in zip(used, units, strict=True):
+                if fineness[k] == level:
+                    bounds[k] = torch.maximum(bounds[k], joint * unit)
+    return torch.stack(bounds)
 
 
 def _bound(gaps: Gaps, rule: Rule) -> Tensor:

@@ -11,11 +11,13 @@ from torch import Tensor
 
 from .._errors import require_finite
 from .._linalg.batches import block_size, broadcast, collapse
+from .._memory import require_memory
 from .._solvers.dense import DENSE_LIMIT
 from .._solvers.structure import Structure, add_structures
 from .exact import ExactLinearOperator, same_index
 
 _SMALL_PRODUCT = 2**16  # Entries up to which a dense product is the quickest.
+_PRODUCT_COPIES = 6
 NO_STRUCTURE = "Solves are sparse only for 1-D hats and the terms of `SumKernel`."
 
 
@@ -147,6 +149,11 @@ class PointwiseOperator(KernelOperator):
         if self._shape.numel() <= _SMALL_PRODUCT:
             return self.to_dense() @ rhs
         self.validate()
+        vectors = broadcast(self.batch_shape, rhs.shape[:-2]).numel() * rhs.size(-1)
+        size = 8 * _PRODUCT_COPIES * vectors * self.size(-2) + 8 * _PRODUCT_COPIES * rhs.numel()
+        require_memory(
+            size, rhs.device, "A product with the kernel matrix", "Ask for less at a time."
+        )
         product = self.compact()._fast_product(rhs.double())
         if product is not None:
             return (self.scale * product).to(self.dtype)

@@ -188,7 +188,14 @@ class _Recomputed(torch.autograd.Function):
         if known is not None:
             return known.clone()
         posterior = rebuild(*tensors)
-        return torch.cat([method(posterior, block) for block in posterior._blocks()], -1)
+        first, *others = posterior._blocks()
+        piece = method(posterior, first)
+        # Small results that were kept between large temporaries would fragment the heap.
+        result = piece.new_empty(*piece.shape[:-1], posterior.size(-1))
+        result[..., first] = piece
+        for block in others:
+            result[..., block] = method(posterior, block)
+        return result
 
     @staticmethod
     def backward(ctx: Any, by_result: Tensor) -> tuple[Tensor | None, ...]:

@@ -124,7 +124,7 @@ class PeriodicLinearOperator(LowRankOperator):
 class KnottedLinearOperator(LowRankOperator):
     """The hat on a circle at ``knots`` even phases, interpolated linearly between them."""
 
-    copies_per_column = 24
+    copies_per_column = 8
 
     def _values(self, a: Tensor, b: Tensor, parameter: Tensor) -> Tensor:
         knots = self._kwargs["knots"]
@@ -132,6 +132,12 @@ class KnottedLinearOperator(LowRankOperator):
         rows, columns = i.to(a.dtype).unsqueeze(-1), j.to(a.dtype).unsqueeze(-2)
         values = circular_hat(rows / knots, columns / knots, parameter.unsqueeze(-1))
         return (u.unsqueeze(-1) * values * v.unsqueeze(-2)).sum((-2, -1))
+
+    def _matrix(self) -> Tensor:
+        if self.shape[-2:].numel() < self._kwargs["knots"] ** 2:
+            return super()._matrix()
+        rows, columns = self._features(self.x1), self._features(self.x2)
+        return rows.expand(columns.expand(columns.covariance).mT)
 
     def _features(self, x: Tensor) -> Features:
         knots = self._kwargs["knots"]
