@@ -23,7 +23,7 @@ from .search import FineSeasons, Method, Search
 _BINDS = 0.01  # The distance from a bound, in log lengthscale, that counts as being on it.
 _NEAR_FLOOR = 0.05  # The same for the noise.
 _NEGLIGIBLE_NOISE = 1e-7  # As a share of the targets' variance.
-_CANNOT_COMPUTE = MemoryError, torch.OutOfMemoryError, NanError, NotPSDError
+_CANNOT_COMPUTE = MemoryError, torch.cuda.OutOfMemoryError, NanError, NotPSDError
 
 
 @dataclass(frozen=True)
