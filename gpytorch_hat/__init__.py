@@ -5,11 +5,12 @@ from ._diagnostics.deformation import deformation
 from ._diagnostics.generalization import generalization_error
 from ._diagnostics.monitor import DeformationMonitor
 from ._diagnostics.report import DeformationReport
+from ._diagnostics.solver import solver
 from ._errors import DeformationWarning
 from ._fitting.average import AveragedPosterior, average
 from ._fitting.fit import FitResult, fit
 from ._fitting.profile import LikelihoodTerms, lml_profile, lml_terms
-from ._kernels.bounds import lengthscale_bound, margin_bound
+from ._kernels.gap_bounds import lengthscale_bound, margin_bound
 from ._kernels.hat import HatKernel
 from ._kernels.parametric import FeatureKernel, WienerKernel
 from ._kernels.periodic import PeriodicHatKernel
@@ -44,4 +45,5 @@ __all__ = [
     "lml_profile",
     "lml_terms",
     "margin_bound",
+    "solver",
 ]

@@ -1,6 +1,5 @@
 """A ready-made model for one series."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -14,18 +13,24 @@ from gpytorch.means import ConstantMean
 from gpytorch.models import ExactGP
 from torch import Tensor
 
-from . import _format1
-from ._exact_gp import exact_prior, posterior, predicts_exactly, spread
+from ._exact_gp import RowNoiseLikelihood, exact_posterior, exact_prior, predicts_exactly
+from ._kernels.base import pop_structure, write_structure
 from ._kernels.constraints import AffineInterval, LogInterval
 from ._kernels.hat import HatKernel
 from ._kernels.periodic import PeriodicHatKernel
 from ._kernels.sum import SumKernel
-from ._likelihood import RowNoiseLikelihood
 from ._numbers import Column, Series, read_table
+from ._rows import Rows, read_rows
+from ._saving import (
+    Scales,
+    format1_season,
+    format1_structure,
+    measure_scales,
+    structure_difference,
+    unit_change,
+)
 from ._seasons import drift_hat, read_periods, season
-from ._series import Rows, read_rows
-from ._state import pop_structure, write_structure
-from ._units import Scales, measure_scales, unit_change
+from ._training_data import spread
 
 _LEAST_NOISE = 1e-10  # As a share of the targets' variance.
 _MOST_VARIANCE = 1e12
@@ -110,7 +115,7 @@ class HatGP(ExactGP):
         """Return the latent function's prior in training mode, and its posterior in eval mode."""
         points = self._points(x)
         if predicts_exactly(self):
-            return posterior(self, points)
+            return exact_posterior(self, points)
         return super().__call__(points, **kwargs)
 
     def forward(self, x: Tensor) -> MultivariateNormal:
@@ -233,9 +238,9 @@ class HatGP(ExactGP):
         """Refuse the state of another model before anything changes, and take on its terms."""
         saved = pop_structure(state, prefix)
         is_format1 = saved is None
-        saved = _format1.describe(state, prefix) if saved is None else saved
+        saved = format1_structure(state, prefix) if saved is None else saved
         if saved:
-            if difference := _difference(saved, self._structure()):
+            if difference := structure_difference(saved, self._structure()):
                 raise RuntimeError(
                     f"The state was saved by another kind of model: {difference}. Build this one "
                     "with the same columns, units and periods."
@@ -243,7 +248,7 @@ class HatGP(ExactGP):
             times = self.train_inputs[0][..., 0].flatten().double()
             if is_format1:
                 for each in self._seasons:
-                    each.restore(_format1.season_structure(times, each.period))
+                    each.restore(format1_season(times, each.period))
             if saved["drift"] and not self._has_drift:
                 term = _scaled(drift_hat(times, saved["periods"]), times.new_ones(()), 1)
                 like = self.covar_module.kernels[0].raw_outputscale
@@ -261,22 +266,6 @@ class HatGP(ExactGP):
             if self._has_row_noise and self.likelihood.second_noise_covar is None:
                 known = self.likelihood.noise_covar.noise
                 self.likelihood = RowNoiseLikelihood(known).train(self.training)
-
-
-def _difference(saved: dict[str, Any], own: dict[str, Any]) -> str | None:
-    """Describe how two structures differ in what the user chose, or return None."""
-    old, new = Scales(*saved["scales"]), own["scales"]
-    if len(old.spans) != len(new.spans):
-        return f"it had {len(old.spans)} input columns, and this has {len(new.spans)}"
-    for before, now in zip(saved.get("columns", ()), own["columns"], strict=False):
-        if before[0] and now[0] and before[0] != now[0]:
-            return f"it had the column {before[0]!r} where this has {now[0]!r}"
-    periods = saved["periods"], own["periods"]
-    if len(periods[0]) != len(periods[1]) or not all(map(math.isclose, *periods)):
-        return "it had the periods {}, and this has {}".format(*periods)
-    if periods[0] and saved.get("zone", own["zone"]) != own["zone"]:
-        return f"its time zone was {saved['zone']}, and this one's is {own['zone']}"
-    return unit_change(old, new)
 
 
 def _is_batch_or_differentiable(x: Series, y: Series) -> bool:

@@ -6,11 +6,10 @@ from datetime import tzinfo
 import torch
 from torch import Tensor
 
-from ._kernels.bounds import lengthscale_bound
 from ._kernels.constraints import LogInterval
+from ._kernels.gap_bounds import lengthscale_bound
 from ._kernels.hat import HatKernel
-from ._kernels.periodic import PeriodicHatKernel
-from ._linalg.circle import SAME_PHASE, distinct_phases
+from ._kernels.periodic import SAME_PHASE, PeriodicHatKernel, distinct_phases
 from ._numbers import Column, Series, read_table
 
 _OFF_GRID_KNOTS = 256

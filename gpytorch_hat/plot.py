@@ -19,12 +19,12 @@ from torch import Tensor
 
 from ._diagnostics.components import components as _components
 from ._diagnostics.monitor import DeformationMonitor
-from ._diagnostics.replica import replicate, training_copy
-from ._exact_gp import clock, columns, prior
 from ._fitting.profile import lengthscale_kernel, lml_profile
-from ._kernels.evaluate import evaluate
 from ._kernels.gaps import line_gaps
+from ._kernels.sum import evaluate
+from ._model_copy import predicting_copy, training_copy
 from ._numbers import Series, as_numbers, read_table
+from ._training_data import clock, columns, prior
 
 __all__ = ["components", "history", "kernel_matrix", "posterior", "profile"]
 
@@ -55,9 +55,9 @@ def posterior(
     shown = (x >= grid[0]) & (x <= grid[-1])
     if shown.sum() <= _COLUMNS:  # A narrow peak at an observation would fall between the points.
         grid = np.union1d(grid, x[shown])
-    with replicate(model) as replica:
-        mean = _array(replica.means(grid).posterior)
-        before, after = map(_array, replica.variances(grid))
+    with predicting_copy(model) as private:
+        mean = _array(private.means(grid).posterior)
+        before, after = map(_array, private.variances(grid))
 
     ax = ax or _new_axes()
     if shown.sum() <= _DOTS:
@@ -129,12 +129,12 @@ def profile(
     run from well below the gaps to past the span: 200 of them, or 30 for over 50,000 points.
     """
     name, _ = lengthscale_kernel(model, kernel)
-    with training_copy(model) as twin:
-        chosen = twin.get_submodule(name)
+    with training_copy(model) as private:
+        chosen = private.get_submodule(name)
         present, constraint = chosen.lengthscale.max().item(), chosen.raw_lengthscale_constraint
         if lengthscales is None:
-            lazy = prior(twin).lazy_covariance_matrix
-            column = getattr(lazy, "x1", twin.train_inputs[0])[..., 0].flatten()
+            lazy = prior(private).lazy_covariance_matrix
+            column = getattr(lazy, "x1", private.train_inputs[0])[..., 0].flatten()
             widths = _array(line_gaps(column, True).gaps.widths)
             ends = min(np.median(widths) / 4, present), max(4 * widths.sum(), present)
             lengthscales = np.geomspace(*ends, 200 if len(widths) < 50_000 else 30)
@@ -178,13 +178,13 @@ def kernel_matrix(model: ExactGP, rows: slice = slice(_MATRIX), ax: Axes | None 
         rows: Which sorted rows to show: the first 500, or an even selection of a longer slice.
         ax: Where to draw.
     """
-    with replicate(model) as replica:
-        if replica.batch:
+    with predicting_copy(model) as private:
+        if private.batch:
             raise ValueError("kernel_matrix draws a model without a batch.")
-        x = replica.inputs[0]
+        x = private.inputs[0]
         ranks = range(len(x))[rows]
         ranks = ranks[:: -(-len(ranks) // _MATRIX)]
-        latent = replica.prior(x[x[:, 0].argsort()[list(ranks)]])
+        latent = private.prior(x[x[:, 0].argsort()[list(ranks)]])
         matrix = evaluate(latent.lazy_covariance_matrix).to_dense()
     ax = ax or _new_axes((4.8, 4))
     first, last = ranks[0] - ranks.step / 2, ranks[-1] + ranks.step / 2
@@ -196,8 +196,8 @@ def kernel_matrix(model: ExactGP, rows: slice = slice(_MATRIX), ax: Axes | None 
 
 
 def _observations(model: ExactGP) -> tuple[np.ndarray, np.ndarray]:
-    with training_copy(model) as twin:
-        x, y = twin.train_inputs[0], twin.train_targets
+    with training_copy(model) as private:
+        x, y = private.train_inputs[0], private.train_targets
     if x.shape[1:] != (1,) or y.dim() != 1:
         raise ValueError(
             f"This draws one series, but the inputs have shape {tuple(x.shape)} and the "

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import warnings
 from pathlib import Path
+from unittest.mock import patch
 
 import gpytorch
 import torch
@@ -12,6 +13,7 @@ from gpytorch.kernels import ScaleKernel
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
 
 from gpytorch_hat import DeformationWarning, HatKernel
+from gpytorch_hat._solvers.choose import choose_solver
 
 LAYOUTS = ["grid", "random", "unsorted", "repeated", "bursty", "log", "unix"]
 
@@ -191,3 +193,12 @@ def run(code):
     done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parent)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def forced_solver(name):
+    """Return a context in which every operator gets this solver."""
+
+    def choose(size, describe, forced=None):
+        return choose_solver(size, describe, name)
+
+    return patch("gpytorch_hat._operators.exact.choose_solver", choose)

@@ -38,6 +38,7 @@ def run(folder, *arguments):
         ("dask_network --detectors 4", {"is ok": 3, "detector 1 failed: y holds no value": 1}),
     ],
 )
+@pytest.mark.slow
 def test_example(command, expected, tmp_path):
     name, *options = command.split()
     script = ROOT / "examples" / f"{name}.py"
@@ -46,6 +47,7 @@ def test_example(command, expected, tmp_path):
     assert (tmp_path / f"{name}.png").exists() == ("savefig" in script.read_text())
 
 
+@pytest.mark.slow
 def test_dask_with_a_scheduler_address(tmp_path):
     with LocalCluster(n_workers=1, host="127.0.0.1", dashboard_address=None) as cluster:
         options = "--detectors", "2", "--scheduler", cluster.scheduler_address
@@ -54,6 +56,7 @@ def test_dask_with_a_scheduler_address(tmp_path):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.slow
 def test_snippets(page, tmp_path):
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     assert "Warning" not in run(tmp_path, "-c", code).stderr

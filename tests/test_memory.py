@@ -7,7 +7,12 @@ import pytest
 import torch
 from helpers import Tutorial, Twin, assert_close, layout, make, run, wave
 
-from gpytorch_hat import RoundedHatKernel, _memory, fit
+from gpytorch_hat import (
+    HatGP,
+    RoundedHatKernel,
+    _errors,
+    fit,
+)
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads the limits of Linux")
 
@@ -29,6 +34,7 @@ resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
 
 
 @linux
+@pytest.mark.slow
 def test_requests_past_a_ulimit_are_refused():
     output = run(
         CAPPED.format(room=10**9)
@@ -54,6 +60,7 @@ print(model(plane[:1, 0]).variance.item() < 1)
 
 
 @linux
+@pytest.mark.slow
 def test_requests_that_need_little_fit_under_a_ulimit():
     output = run(
         CAPPED.format(room=15 * 10**8)
@@ -90,16 +97,16 @@ def test_the_limit_of_a_container_counts(line, folder, names, tmp_path, monkeypa
     (tmp_path / folder / names[1]).write_text("3000\n")
     (tmp_path / folder / "memory.stat").write_text(f"anon 7\n{names[2]} 100\n")
     (tmp_path / "own").write_text(f"1:cpu:/\n{line}\n")
-    monkeypatch.setattr(_memory, "_OWN_GROUPS", tmp_path / "own")
-    monkeypatch.setattr(_memory, "_GROUPS", tmp_path)
-    assert _memory.available_memory() == 2100
+    monkeypatch.setattr(_errors, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(_errors, "_GROUPS", tmp_path)
+    assert _errors.available_memory() == 2100
 
 
 def test_fit_raises_if_only_the_gradient_would_not_fit(monkeypatch):
     x = torch.rand(1500, 2, dtype=torch.float64)
     model = Tutorial(x, wave(x[:, 0]), RoundedHatKernel())
     state = copy.deepcopy(model.state_dict())
-    monkeypatch.setattr(_memory, "available_memory", lambda: 300e6)
+    monkeypatch.setattr(_errors, "available_memory", lambda: 300e6)
     with pytest.raises(MemoryError, match="1,500 x 1,500"):
         fit(model)
     assert model.training
@@ -126,7 +133,7 @@ def test_fit_is_undone_if_memory_runs_out_midway(error):
 
 
 def test_a_covariance_in_blocks_has_the_twins_gradients(monkeypatch):
-    monkeypatch.setattr("gpytorch_hat._linalg.batches._BLOCK", 2000)
+    monkeypatch.setattr("gpytorch_hat._tensors._BLOCK", 2000)
     x = layout("random", 400)
     model, queries = make(x, wave(x), 7.3).eval(), (x[:23] + 0.3).requires_grad_()
     weights, results = torch.randn(23, 23, dtype=torch.float64), []
@@ -137,11 +144,29 @@ def test_a_covariance_in_blocks_has_the_twins_gradients(monkeypatch):
 
 def test_many_paths_at_few_points_cost_a_solve_a_point(monkeypatch):
     x, columns = layout("grid", 4000), []
-    model, solve = make(x, wave(x), 7.3).eval(), torch.Tensor.size
+    model = make(x, wave(x), 7.3).eval()
     monkeypatch.setattr(
-        "gpytorch_hat._solvers.system.fold",
-        lambda rhs, batch: (columns.append(solve(rhs, -1)) or rhs, lambda result: result),
+        "gpytorch_hat._solvers.factor.fold",
+        lambda rhs, batch: (columns.append(rhs.size(-1)) or rhs, lambda result: result),
     )
     paths = model(x[:24].repeat(2) + 0.5).sample(torch.Size([1000]))
     assert sum(columns) == 1 + 48
     assert_close(paths[:, :24], paths[:, 24:], 1e-6)
+
+
+def test_a_request_too_large_for_memory_is_refused_at_once():
+    x = layout("random", 2000)
+    model, queries = HatGP(x, wave(x)).eval(), 2000 * torch.rand(1_000_000).double()
+    latent = model(queries)
+    for request in (
+        lambda: latent.covariance_matrix,
+        lambda: model.likelihood(latent).covariance_matrix,
+        lambda: latent.rsample(base_samples=torch.zeros(1, 1_000_000)),
+        lambda: latent.log_prob(queries),
+        lambda: latent.scale_tril,
+        lambda: model.covar_module(queries).to_dense(),
+    ):
+        with pytest.raises(
+            MemoryError, match=r"1,000,000 x 1,000,000 matrix of 8,000.0 GB.*(variance|sparse)"
+        ):
+            request()

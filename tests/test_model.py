@@ -67,6 +67,7 @@ def test_times_with_and_without_a_zone_do_not_mix():
                 function(other[:3])
 
 
+@pytest.mark.slow
 def test_a_report_speaks_in_the_models_times():
     times = TIMES.dt.tz_localize("America/Chicago")[(TIMES.index < 20) | (TIMES.index > 44)]
     text = str(fit(HatGP(times, np.sin(times.index / 3))))
@@ -84,6 +85,7 @@ def test_copies_of_a_record_count_once_but_true_repeats_stay():
 
 
 @pytest.mark.parametrize("step", [1e-9, 0.01, 0.25])
+@pytest.mark.slow
 def test_one_true_repeat_does_not_let_copies_collapse_the_noise(step):
     x = layout("grid", 1000)
     x = torch.cat([x, x[:1]])
@@ -103,6 +105,7 @@ def test_equal_readings_of_a_rounded_quantity_are_repeats(noise, pace, repeats):
     assert len(HatGP(x, y).train_targets) == len(x)
 
 
+@pytest.mark.slow
 def test_constant_targets_and_two_points():
     flat = HatGP(np.arange(20), np.full(20, 3.0))
     assert np.isfinite(fit(flat).log_likelihood)
@@ -145,6 +148,7 @@ def week(hours):
 
 
 @pytest.mark.parametrize(("jitter", "knots"), [(0, [24, 168]), (0.7, [256, 256])])
+@pytest.mark.slow
 def test_seasons_fill_a_missing_day(jitter, knots, no_dense):
     x = 7.5 + layout("grid", 1100) + jitter * torch.rand(1100)
     y, held = week(x) + 0.1 * torch.randn(1100), (x > 500) & (x < 524)
@@ -156,6 +160,7 @@ def test_seasons_fill_a_missing_day(jitter, knots, no_dense):
     assert_matches_twin(model, x[held] + 0.1, formula(model.covar_module), 1e-6)
 
 
+@pytest.mark.slow
 def test_a_fine_season_keeps_its_knots_through_a_fit():
     x = layout("grid", 1500)
     model = HatGP(x, week(x / 12) + 0.1 * torch.randn(1500), periods=[288])
@@ -171,6 +176,7 @@ def test_the_number_of_rows_chooses_no_term_and_no_knot(n):
     assert [getattr(kernel, "knots", None) for kernel in kernels] == [None, 288, 2016, None]
 
 
+@pytest.mark.slow
 def test_the_terms_can_be_chosen_and_are_printed():
     x = layout("grid", 200)
     model = HatGP(x, week(x), [24, 168], knots=[None, 21], drift=False)
@@ -191,6 +197,7 @@ def test_one_row_off_the_grid_changes_no_knot(n, stray):
     assert (season.knots, season.origin) == (24, 0)
 
 
+@pytest.mark.slow
 def test_sparse_random_times_resolve_rush_hours():
     def rush(hours):
         return sum(a * (-((hours % 24 - at) ** 2) / 1.5).exp() for a, at in ((5, 8), (4, 17)))
@@ -203,6 +210,7 @@ def test_sparse_random_times_resolve_rush_hours():
 
 
 @pytest.mark.parametrize("zone", ["Europe/Berlin", "dateutil/America/Chicago", "Australia/Sydney"])
+@pytest.mark.slow
 def test_seasons_follow_the_wall_clock(zone):
     times = pd.date_range("2024-02-26", periods=24 * 50, freq="h", tz=zone)
     truth = 3 * np.sin(np.arange(24) ** 2 / 9)[times.hour]

@@ -4,14 +4,28 @@ import copy
 import pickle
 import pickletools
 
+import gpytorch
 import pandas as pd
 import pytest
 import torch
+from gpytorch.constraints import Interval
 from gpytorch.kernels import ScaleKernel
-from helpers import Tutorial, assert_close, layout, wave
+from helpers import (
+    Tutorial,
+    assert_close,
+    layout,
+    wave,
+)
 from released import FANTASIES, MODELS, SAVED, TIMES, Y, cycles, load, predict, read
 
-from gpytorch_hat import HatGP, PeriodicHatKernel, WendlandKernel, WienerKernel, fit
+from gpytorch_hat import (
+    HatGP,
+    HatKernel,
+    PeriodicHatKernel,
+    WendlandKernel,
+    WienerKernel,
+    fit,
+)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -153,3 +167,17 @@ class TestStructure:
         fit(source, "lbfgs")
         target.load_state_dict(source.state_dict())
         assert_close(predict(target), predict(source), 0)
+
+
+def test_a_state_under_another_constraint_is_converted_or_refused():
+    source = HatKernel(lengthscale_constraint=Interval(1, 1000))
+    source.lengthscale = 100.0
+    other = HatKernel(lengthscale_constraint=Interval(1, 20))
+    other.load_state_dict(source.state_dict())
+    assert other.lengthscale.item() == pytest.approx(100)
+    for target in (
+        HatKernel(),
+        HatKernel(lengthscale_constraint=gpytorch.constraints.GreaterThan(1)),
+    ):
+        with pytest.raises(RuntimeError, match="another constraint"):
+            target.load_state_dict(source.state_dict())

@@ -7,14 +7,15 @@ from gpytorch.kernels import Kernel
 from gpytorch.models import ExactGP
 from torch import Tensor
 
-from .._linalg.batches import block_size
+from .._kernels.parametric import DotLinearOperator
+from .._kernels.periodic import KnottedLinearOperator
+from .._model_copy import predicting_copy
 from .._numbers import Series
 from .._operators.pointwise import PointwiseOperator
 from .._operators.posterior import PosteriorLinearOperator
-from .._operators.terms import DotLinearOperator, KnottedLinearOperator
-from .._solvers.structure import Features
-from .._solvers.system import System
-from .replica import replicate
+from .._solvers.covariance import Features
+from .._solvers.factor import System
+from .._tensors import block_size
 
 
 @dataclass(frozen=True)
@@ -60,11 +61,11 @@ def components(model: ExactGP, x: Series) -> Components:
     Raises:
         TypeError: If the model's ``forward`` does not return a kernel's own output.
     """
-    with replicate(model) as replica:
-        train, weights, prior_mean, asked, kernels = replica.exact_view(x)
+    with predicting_copy(model) as private:
+        train, weights, prior_mean, asked, kernels = private.exact_terms(x)
         system = train.system()
 
-        originals = dict(zip(replica.model.modules(), model.modules(), strict=True))
+        originals = dict(zip(private.model.modules(), model.modules(), strict=True))
         terms = []
         for k, (kernel, operator) in enumerate(zip(kernels, asked.terms, strict=True)):
             posterior = PosteriorLinearOperator(operator, train, term=k)

@@ -7,13 +7,13 @@ import torch
 from gpytorch.models import ExactGP
 from torch import Tensor
 
-from .._exact_gp import clock, columns, hyperparameters
 from .._kernels.gaps import line_gaps
+from .._kernels.hat import HatLinearOperator
+from .._model_copy import ModelCopy, predicting_copy
 from .._numbers import Series, read_table
-from .._operators.terms import HatLinearOperator
-from .replica import Replica, replicate
+from .._training_data import clock, columns, hyperparameters
 from .report import DeformationReport, Status
-from .search import SAMPLE, Search, search_box, search_line
+from .variance_peak import SAMPLE, PeakSearch, search_box, search_line
 
 _COMPLETE = 1e-12  # A margin that is zero, up to rounding.
 _POOR_FIT = 0.75  # The training error from which a fit no longer follows the observations.
@@ -45,22 +45,22 @@ def deformation(
             ``bounds`` is not a box of their dimension.
     """
     check_threshold(threshold)
-    with replicate(model) as replica:
-        x = replica.inputs[0].expand(*replica.batch, -1, -1)
+    with predicting_copy(model) as private:
+        x = private.inputs[0].expand(*private.batch, -1, -1)
         members = x.reshape(-1, *x.shape[-2:])
-        boxes = _boxes(replica, bounds)
+        boxes = _boxes(private, bounds)
         if x.size(-1) == 1:
             lines = [line_gaps(member[:, 0], skip_outages) for member in members]
             outages = [tuple(map(tuple, line.outages.tolist())) for line in lines]
-            thorough = replica.has_cheap_variances
-            rows = zip(lines, boxes, _hat_lengthscales(replica), strict=True)
+            thorough = private.has_cheap_variances
+            rows = zip(lines, boxes, _hat_lengthscales(private), strict=True)
             searches = [search_line(*row, thorough) for row in rows]
         else:
             outages = [()] * len(members)
             searches = [search_box(*row) for row in zip(members, boxes, strict=True)]
-        points, ratios = _run(searches, replica)
-        errors, unexplained = _training_errors(replica)
-        values = hyperparameters(replica.model)
+        points, ratios = _run(searches, private)
+        errors, unexplained = _training_errors(private)
+        values = hyperparameters(private.model)
 
     reports = []
     peaks, places = ratios.max(-1)
@@ -80,7 +80,7 @@ def deformation(
         )
         reports.append(report)
     worst = max(reports, key=lambda report: (report.status != "ok", report.ratio))
-    return replace(worst, members=tuple(reports)) if replica.batch else worst
+    return replace(worst, members=tuple(reports)) if private.batch else worst
 
 
 def check_threshold(threshold: float) -> None:
@@ -97,13 +97,13 @@ def _status(margin: float, threshold: float, error: float, unexplained: float) -
     return "deformed" if margin > _COMPLETE else "completely_deformed"
 
 
-def _boxes(replica: Replica, bounds: Series | None) -> Tensor:
+def _boxes(private: ModelCopy, bounds: Series | None) -> Tensor:
     """Return the corners of each member's region, as ``(members, 2, d)``."""
-    x = replica.inputs[0]
-    transform: Any = getattr(replica.model, "input_transform", None)
+    x = private.inputs[0]
+    transform: Any = getattr(private.model, "input_transform", None)
     box = torch.stack([x.amin(-2), x.amax(-2)], -2).double()
     if bounds is not None:
-        box = read_table(bounds, "bounds", columns(replica.model)).values.to(x.device)
+        box = read_table(bounds, "bounds", columns(private.model)).values.to(x.device)
         box = box.unsqueeze(-1) if box.dim() == 1 else box
         if (
             box.shape[-2:] != (2, x.size(-1))
@@ -116,10 +116,10 @@ def _boxes(replica: Replica, bounds: Series | None) -> Tensor:
     elif hasattr(transform, "learn_bounds") and not transform.learn_bounds:
         given = transform.bounds.double()
         box = given if given.shape == (2, x.size(-1)) else box
-    return box.expand(*replica.batch, -1, -1).reshape(-1, *box.shape[-2:])
+    return box.expand(*private.batch, -1, -1).reshape(-1, *box.shape[-2:])
 
 
-def _run(searches: list[Search], replica: Replica) -> tuple[Tensor, Tensor]:
+def _run(searches: list[PeakSearch], private: ModelCopy) -> tuple[Tensor, Tensor]:
     """Run the searches side by side; return all their points and ratios, a row for each."""
     wanted, points, ratios = [next(search) for search in searches], [], []
     while True:
@@ -127,7 +127,7 @@ def _run(searches: list[Search], replica: Replica) -> tuple[Tensor, Tensor]:
         points.append(
             torch.stack([torch.cat([x, x[-1:].expand(count - len(x), -1)]) for x in wanted])
         )
-        before, after = replica.variances(points[-1].view(*replica.batch, count, -1))
+        before, after = private.variances(points[-1].view(*private.batch, count, -1))
         ratio = torch.where(before > 0, after.double() / before, 0).amax(-1).clamp(0, 1)
         ratios.append(ratio.view(-1, count))
         try:
@@ -137,28 +137,28 @@ def _run(searches: list[Search], replica: Replica) -> tuple[Tensor, Tensor]:
             return torch.cat(points, 1), torch.cat(ratios, 1)
 
 
-def _training_errors(replica: Replica) -> tuple[list[float], list[float]]:
+def _training_errors(private: ModelCopy) -> tuple[list[float], list[float]]:
     """Return each member's relative training error, and its unexplained share of variance."""
-    before, after = replica.means()
-    targets = replica.targets.double()
+    before, after = private.means()
+    targets = private.targets.double()
 
     def energy(centre: Tensor) -> Tensor:
-        return (targets - centre).square().nansum((-2, -1)).expand(replica.batch).flatten()
+        return (targets - centre).square().nansum((-2, -1)).expand(private.batch).flatten()
 
     residual, spread = energy(after), energy(targets.nanmean(-2, keepdim=True))
     errors = (residual / energy(before)).nan_to_num(0).sqrt()
     return errors.tolist(), torch.where(spread > 0, residual / spread, 0).tolist()
 
 
-def _hat_lengthscales(replica: Replica) -> list[list[float]]:
+def _hat_lengthscales(private: ModelCopy) -> list[list[float]]:
     """Return each member's hat lengthscales in the user's unit, undoing an affine transform."""
-    x = replica.inputs[0].double()
-    terms = replica.train.prior.terms if replica.is_exact else ()
-    lengths = [x.new_empty(*replica.batch, 0)]
+    x = private.inputs[0].double()
+    terms = private.train.prior.terms if private.is_exact else ()
+    lengths = [x.new_empty(*private.batch, 0)]
     for hat in terms:
         if isinstance(hat, HatLinearOperator) and hat.x1.size(-1) == 1:
             unit = (x.amax(-2) - x.amin(-2)) / (hat.x1.amax(-2) - hat.x1.amin(-2))
             lengths.append(
-                (hat.parameter[..., 0] * unit.nan_to_num(1, 1)).expand(*replica.batch, 1)
+                (hat.parameter[..., 0] * unit.nan_to_num(1, 1)).expand(*private.batch, 1)
             )
-    return torch.cat(lengths, -1).reshape(replica.batch.numel(), len(lengths) - 1).tolist()
+    return torch.cat(lengths, -1).reshape(private.batch.numel(), len(lengths) - 1).tolist()

@@ -7,10 +7,10 @@ from gpytorch.kernels import Kernel
 from gpytorch.models import ExactGP
 from torch import Tensor
 
-from .._kernels.evaluate import evaluate
-from .._linalg.batches import block_size
+from .._kernels.sum import evaluate
+from .._model_copy import predicting_copy
 from .._numbers import Series
-from .replica import replicate
+from .._tensors import block_size
 
 
 def generalization_error(
@@ -37,11 +37,11 @@ def generalization_error(
     """
     if true_kernel is None and true_noise is not None:
         raise ValueError("true_noise needs a true_kernel; pass the model's own if that is right.")
-    with replicate(model) as replica:
+    with predicting_copy(model) as private:
         if true_kernel is None:
-            return replica.variances(x).posterior.squeeze(-1).clamp_min(0)
-        train, _, _, test, _ = replica.exact_view(x)
-        system, inputs, queries = train.system(), replica.inputs[0], replica.complete(x)[0]
+            return private.variances(x).posterior.squeeze(-1).clamp_min(0)
+        train, _, _, test, _ = private.exact_terms(x)
+        system, inputs, queries = train.system(), private.inputs[0], private.complete(x)[0]
         noise = train.noise if true_noise is None else torch.as_tensor(true_noise).to(train.noise)
 
         # Evaluating must not set a hat's bounds.

@@ -6,11 +6,11 @@ from typing import Any
 
 from gpytorch.models import ExactGP
 
-from .._errors import DeformationWarning
-from .._exact_gp import BAD_HYPERPARAMETERS, require_exact_gp
+from .._errors import BAD_HYPERPARAMETERS, DeformationWarning
+from .._model_copy import training_copy
 from .._numbers import Series
+from .._training_data import require_exact_gp
 from .deformation import check_threshold, deformation
-from .replica import training_copy
 from .report import DeformationReport
 
 

@@ -11,14 +11,12 @@ from torch import Tensor
 from torch.distributions import Categorical, MixtureSameFamily, Normal
 from tqdm.auto import trange
 
-from .._diagnostics.replica import replicate
-from .._exact_gp import hyperparameters
+from .._model_copy import predicting_copy
 from .._numbers import Series
-from .coordinates import Coordinates
+from .._training_data import hyperparameters
 from .lengthscales import free_lengthscales, measure_kernels
-from .local import step_sizes
-from .objective import Objective
-from .variances import balance
+from .objective import Coordinates, Objective
+from .optimizers import mackay_update, step_sizes
 
 _STEPS_PER_SAMPLE = 40
 _BURN_IN = 0.1  # As a share of the steps that count.
@@ -42,9 +40,9 @@ class AveragedPosterior:
         """Return the distribution of the latent function at each point of ``x``, on its own."""
         means, variances = [], []
         for state in self._states:
-            with replicate(self._load(state)) as replica:
-                means.append(replica.means(x).posterior.squeeze(-1))
-                variances.append(replica.variances(x).posterior.squeeze(-1))
+            with predicting_copy(self._load(state)) as private:
+                means.append(private.means(x).posterior.squeeze(-1))
+                variances.append(private.variances(x).posterior.squeeze(-1))
         mean, variance = torch.stack(means, -1), torch.stack(variances, -1)
         deviation = variance.clamp_min(torch.finfo(variance.dtype).tiny).sqrt()
         return MixtureSameFamily(Categorical(self.weights.to(mean)), Normal(mean, deviation))
@@ -82,16 +80,16 @@ def average(
     """
     if samples < 1:
         raise ValueError(f"samples must be at least 1, but got {samples}.")
-    with replicate(model) as replica:
-        if replica.batch:
+    with predicting_copy(model) as private:
+        if private.batch:
             raise ValueError("average takes a model without a batch; average each member.")
         points, coordinates = _sample(
-            replica.model.train(), samples, np.random.default_rng(seed), progress
+            private.model.train(), samples, np.random.default_rng(seed), progress
         )
         counts, states = Counter(map(tuple, points)), []
         for point in counts:
             coordinates.write(np.array([point]))
-            states.append(copy.deepcopy(replica.model.state_dict()))
+            states.append(copy.deepcopy(private.model.state_dict()))
     return AveragedPosterior(model, states, torch.tensor(list(counts.values())) / samples)
 
 
@@ -130,7 +128,7 @@ class _Box(NamedTuple):
 
 def _box(model: ExactGP, objective: Objective) -> _Box:
     coordinates, start = objective.coordinates, objective.best_point
-    sizes = step_sizes(objective, balance(objective, start))[0]
+    sizes = step_sizes(objective, mackay_update(objective, start))[0]
     centre = np.where(coordinates.is_variance, 2 * np.log(objective.spread), start)[0]
     reach = np.where(coordinates.is_log, _REACH, np.inf)
     low, high = coordinates.clip(np.stack([centre - reach, centre + reach]))

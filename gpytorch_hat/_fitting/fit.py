@@ -14,15 +14,19 @@ from tqdm.auto import tqdm
 
 from .._diagnostics.deformation import deformation
 from .._diagnostics.report import DeformationReport
-from .._exact_gp import likelihood_terms, observed_rows, require_exact_gp
-from .._kernels.bounded import BoundedKernel
+from .._kernels.compact import CompactKernel
+from .._kernels.constraints import LogInterval
+from .._training_data import likelihood_terms, observed_rows, require_exact_gp
 from .lengthscales import Lengthscale, bind_kernels, free_lengthscales
 from .objective import Objective
 from .search import FineSeasons, Method, Search
 
-_BINDS = 0.01  # The distance from a bound, in log lengthscale, that counts as being on it.
+_BINDS = (
+    0.01  # The distance from a bound, in log lengthscale, that degrees_of_freedom as being on it.
+)
 _NEAR_FLOOR = 0.05  # The same for the noise.
 _NEGLIGIBLE_NOISE = 1e-7  # As a share of the targets' variance.
+_DIVERGED, _DIVERGED_LOG = 1e30, 1e3  # Raw values: any, and those that are logarithms.
 _CANNOT_COMPUTE = MemoryError, torch.cuda.OutOfMemoryError, NanError, NotPSDError
 
 
@@ -103,6 +107,7 @@ def fit(
         raise ValueError(f"method must be one of {get_args(Method)}, but got {method!r}.")
 
     with _training(model), _undone_on_failure(model):
+        _reset_diverged(model)
         with (
             observed_rows(model),
             tqdm(desc="fit", delay=2, leave=False, disable=not progress) as bar,
@@ -177,9 +182,18 @@ def _undone_on_failure(model: ExactGP) -> Iterator[None]:
                 if name in state and state[name].shape == tensor.shape:
                     tensor.copy_(state[name])
         for module in model.modules():
-            if isinstance(module, BoundedKernel):
+            if isinstance(module, CompactKernel):
                 module._history = None
         raise
+
+
+@torch.no_grad()
+def _reset_diverged(model: ExactGP) -> None:
+    """Start afresh each parameter that an earlier optimiser has sent out of all range."""
+    for _, raw, constraint in model.named_parameters_and_constraints():
+        limit = _DIVERGED_LOG if isinstance(constraint, LogInterval) else _DIVERGED
+        if raw.requires_grad:
+            raw.masked_fill_(~(raw.abs() < limit), 0)
 
 
 def _tensors(model: ExactGP) -> list[tuple[str, torch.Tensor]]:

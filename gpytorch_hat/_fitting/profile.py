@@ -11,12 +11,13 @@ from gpytorch.models import ExactGP
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from .._diagnostics.replica import training_copy
-from .._exact_gp import BAD_HYPERPARAMETERS, likelihood_terms
+from .._errors import BAD_HYPERPARAMETERS
+from .._model_copy import training_copy
 from .._numbers import as_numbers
-from .local import lbfgs, step_sizes
+from .._training_data import likelihood_terms
+from .._upstream import remove_prior
 from .objective import Objective
-from .variances import settle
+from .optimizers import initial_variances, lbfgs, step_sizes
 
 
 class LikelihoodTerms(NamedTuple):
@@ -40,8 +41,8 @@ class LikelihoodTerms(NamedTuple):
 
 def lml_terms(model: ExactGP) -> LikelihoodTerms:
     """Return the terms of an ``ExactGP``'s log marginal likelihood, each of its batch shape."""
-    with training_copy(model) as twin:
-        return LikelihoodTerms(*likelihood_terms(twin))
+    with training_copy(model) as private:
+        return LikelihoodTerms(*likelihood_terms(private))
 
 
 def lml_profile(
@@ -67,20 +68,20 @@ def lml_profile(
     values = as_numbers(lengthscales, "lengthscales")
     if values.dim() != 1 or not len(values) or not (values.isfinite() & (values > 0)).all():
         raise ValueError("lengthscales must be a vector of positive, finite numbers.")
-    with training_copy(model) as twin:
-        chosen = twin.get_submodule(lengthscale_kernel(model, kernel)[0])
-        chosen._priors.pop("lengthscale_prior", None)
+    with training_copy(model) as private:
+        chosen = private.get_submodule(lengthscale_kernel(model, kernel)[0])
+        remove_prior(chosen, "lengthscale_prior")
         chosen.register_constraint("raw_lengthscale", Positive(transform=None))
         raw = chosen.raw_lengthscale.requires_grad_(False)
-        optimize = optimize and any(parameter.requires_grad for parameter in twin.parameters())
-        initial, rows = copy.deepcopy(twin.state_dict()), []
+        optimize = optimize and any(parameter.requires_grad for parameter in private.parameters())
+        initial, rows = copy.deepcopy(private.state_dict()), []
         for value in values:
-            twin.load_state_dict(initial)
+            private.load_state_dict(initial)
             raw.fill_(value.item())
             if optimize:
-                _optimize(twin)
+                _optimize(private)
             try:
-                rows.append(torch.stack(likelihood_terms(twin)))
+                rows.append(torch.stack(likelihood_terms(private)))
             except BAD_HYPERPARAMETERS:
                 rows.append(torch.tensor(np.nan, device="cpu"))
     blank = values.new_zeros(3, *max((row.shape[1:] for row in rows), key=len), device="cpu")
@@ -104,6 +105,6 @@ def lengthscale_kernel(model: ExactGP, kernel: Kernel | None) -> tuple[str, Kern
 
 def _optimize(model: ExactGP) -> None:
     objective = Objective(model)
-    step = settle(objective, objective.best_point)
+    step = initial_variances(objective, objective.best_point)
     lbfgs(objective, step.restart, step_sizes(objective, step), 50)
     objective.coordinates.write(objective.best_point)

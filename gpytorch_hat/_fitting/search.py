@@ -1,28 +1,107 @@
-"""The order in which ``fit`` scans and climbs."""
+"""The order in which ``fit`` scans and climbs, and the scan of one lengthscale with many peaks."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
 import numpy as np
 from gpytorch.models import ExactGP
 
 from .._kernels.periodic import PeriodicHatKernel
-from .lengthscales import Lengthscale
-from .local import adam, lbfgs, step_sizes
+from .lengthscales import Lags, Lengthscale
 from .objective import Objective
-from .scan import Scan
-from .variances import Step, balance, settle
+from .optimizers import Step, adam, initial_variances, lbfgs, mackay_update, step_sizes
 
-Method = Literal["scan", "lbfgs", "adam"]
-
-_CELLS_SHORT, _CELLS_LONG = 128, 48  # For the only lengthscale of a short or a long series.
-_CELLS_SHARED, _FEWEST_CELLS = 64, 12  # For several together, and at least for each.
+_ZOOMS = (6, 4, 2)  # How many of the best candidates each round looks around.
+_NEIGHBOURS = (-2, -1, 1, 2)
+_MOST_RANGES = 3  # How many times the usual range a scan may cover.
+_LOOK_AHEAD = 0.7  # How far past its best candidate a costly scan goes, in log lengthscale.
 _SHORT_SERIES = 1000  # Up to here, a finer scan still takes only a second or two.
 _POLISHED = 3
 _HOPELESS = 20.0  # Nats behind the best from which a peak is not worth polishing.
 _FEW_VARIANCES = 2  # More compete for the same observations, and need L-BFGS to sort them out.
 _ADAM_STEPS = 200
+
+
+class Scan:
+    """Candidates for one column of the coordinates, each with its variances roughly optimised.
+
+    All series of a batch advance together, each with candidates of its own.
+    """
+
+    def __init__(self, objective: Objective, column: int, lags: Sequence[Lags] = ()) -> None:
+        self._objective, self._column, self._lags = objective, column, lags
+        self._rows = np.arange(objective.coordinates.rows)
+        self._steps: list[Step] = []
+        self.width = np.zeros(len(self._rows))  # The resolution reached, in log lengthscale.
+
+    def run(self, start: Step, length: Lengthscale, cells: int, affordable: np.ndarray) -> None:
+        """Cover the usual range with ``cells`` and any more as finely, then zoom in on the best.
+
+        Beyond ``affordable``, the scan goes on only while its latest candidates are the best.
+        """
+        low, high = length.low, length.high
+        self._steps, self.width = [start], (np.minimum(length.usual_high, affordable) - low) / cells
+        step = self._try(start.restart, low, snap=False)
+        for cell in range(_MOST_RANGES * cells):
+            centre = low + (cell + 0.5) * self.width
+            is_due = centre < high
+            if np.any(centre > affordable):
+                scanned = self._steps[1:]
+                best = np.stack([each.score for each in scanned]).argmax(0)
+                is_due &= centre < np.maximum(affordable, low + best * self.width + _LOOK_AHEAD)
+            if not is_due.any():
+                break
+            step = self._try(step.restart, np.where(is_due, centre, step.point[:, self._column]))
+        for count in _ZOOMS:
+            self._update_promising(cells // 5)
+            leaders = self.leaders(max(1, count * cells // 64))
+            self.width = self.width / 3
+            for leader in leaders:
+                for offset in _NEIGHBOURS:
+                    self._try(leader.point, leader.point[:, self._column] + offset * self.width)
+
+    def leaders(self, count: int) -> list[Step]:
+        """Return the best candidates that lie at least one cell apart, best first."""
+        table = Step(*map(np.stack, zip(*self._steps, strict=True)))
+        scores, places = table.score.copy(), table.point[..., self._column]
+        chosen = []
+        for _ in range(count):
+            best = scores.argmax(0)
+            chosen.append(Step(*(field[best, self._rows] for field in table)))
+            scores[np.abs(places - places[best, self._rows]) <= 0.7 * self.width] = -np.inf
+        return chosen
+
+    def _try(self, point: np.ndarray, centre: np.ndarray, snap: bool = True) -> Step:
+        point = point.copy()
+        point[:, self._column] = centre
+        for row, lags in enumerate(self._lags if snap else ()):
+            half = self.width[row] / 2
+            point[row, self._column] = lags.best(centre[row] - half, centre[row] + half)
+        self._steps.append(mackay_update(self._objective, point))
+        return self._steps[-1]
+
+    def _update_promising(self, rounds: int) -> None:
+        """Give further updates to the candidates that might yet overtake the best."""
+        for _ in range(rounds):
+            scores = np.stack([step.score for step in self._steps])
+            optimistic = np.stack([step.optimistic_score for step in self._steps])
+            optimistic[optimistic <= scores + 0.3] = -np.inf
+            if np.all(optimistic.max(0) <= scores.max(0)):
+                return
+            chosen = [self._steps[k] for k in optimistic.argmax(0)]
+            result = mackay_update(
+                self._objective, np.stack([s.point[r] for r, s in enumerate(chosen)])
+            )
+            for row, step in enumerate(chosen):
+                for field, new in zip(step, result, strict=True):
+                    field[row] = new[row]
+
+
+Method = Literal["scan", "lbfgs", "adam"]
+
+_CELLS_SHORT, _CELLS_LONG = 128, 48  # For the only lengthscale of a short or a long series.
+_CELLS_SHARED, _FEWEST_CELLS = 64, 12  # For several together, and at least for each.
 _FINE_KNOTS, _COARSE_KNOTS = 200, 168
 # A solve costs about n times the square of the samples that the second-longest hat spans. These
 # allow any length at 2,000 observations, and fall smoothly to 32 samples at about 22,000.
@@ -56,7 +135,7 @@ class Search:
         if method == "scan" and self._lengthscales:
             step = self._scan()
         else:
-            step = settle(objective, objective.best_point)
+            step = initial_variances(objective, objective.best_point)
         if method == "adam":
             return adam(objective, step.point, _ADAM_STEPS, self._on_step)
         self._climb(step, 50 * len(self._columns) or 100)
@@ -75,7 +154,7 @@ class Search:
         for column, low, *_, lags in self._lengthscales:
             if lags:
                 start[:, column] = low + np.log(2)
-        leaders = [settle(objective, start)]
+        leaders = [initial_variances(objective, start)]
         if objective.coordinates.is_variance.sum() > _FEW_VARIANCES:
             self._climb(leaders[0], 30, hold_lengthscales=True)
             leaders = [self._best()]
@@ -85,7 +164,9 @@ class Search:
             scan.run(leaders[0], length, self._cells(length), affordable)
             leaders, self._widths[:, k] = scan.leaders(_POLISHED), scan.width
         for leader in leaders:
-            if leader is leaders[0] or np.any(leader.hope > objective.best_value - _HOPELESS):
+            if leader is leaders[0] or np.any(
+                leader.optimistic_score > objective.best_value - _HOPELESS
+            ):
                 self._climb(leader, 15)
         return self._best()
 
@@ -119,7 +200,7 @@ class Search:
         lbfgs(objective, start, sizes, evaluations, self._on_step)
 
     def _best(self) -> Step:
-        return balance(self._objective, self._objective.best_point)
+        return mackay_update(self._objective, self._objective.best_point)
 
 
 class FineSeasons:

@@ -1,5 +1,6 @@
 """What the package's kernels have in common."""
 
+import json
 from abc import abstractmethod
 from typing import Any, ClassVar, Self
 
@@ -10,8 +11,12 @@ from linear_operator.operators import DiagLinearOperator, LinearOperator, to_lin
 from torch import Tensor
 
 from .._operators.pointwise import KernelOperator
-from .._state import pop_structure, write_structure
+from .._upstream import was_made_with_gradients
 from .strategy import ExactPredictionStrategy
+
+# The entry of a `state_dict` that holds a structure: as JSON, in a tensor of bytes, since much code
+# takes every entry for a tensor. Format 1 had none.
+_STRUCTURE_KEY = "structure"
 
 
 class ExactLazyKernel(LazyEvaluatedKernelTensor):
@@ -27,7 +32,7 @@ class ExactLazyKernel(LazyEvaluatedKernelTensor):
         if not is_exact(self.kernel):
             return super().evaluate_kernel()
         if "_matrix" not in vars(self):
-            with torch.set_grad_enabled(self._is_grad_enabled):
+            with torch.set_grad_enabled(was_made_with_gradients(self)):
                 matrix = self.kernel.forward(
                     self.x1, self.x2, last_dim_is_batch=self.last_dim_is_batch, **self.params
                 )
@@ -155,3 +160,15 @@ def require_one_column(kernel: Kernel, x: Tensor) -> None:
             f"{type(kernel).__name__} takes one column, but got {x.size(-1)}; choose it with "
             "`active_dims`."
         )
+
+
+def write_structure(state: dict[str, Tensor], prefix: str, structure: dict[str, Any]) -> None:
+    """Add the structure of the module at ``prefix`` to a ``state_dict``."""
+    text = json.dumps(structure).encode()
+    state[prefix + _STRUCTURE_KEY] = torch.tensor(list(text), dtype=torch.uint8, device="cpu")
+
+
+def pop_structure(state: dict[str, Tensor], prefix: str) -> dict[str, Any] | None:
+    """Remove and return the structure of the module at ``prefix``, if there is one."""
+    entry = state.pop(prefix + _STRUCTURE_KEY, None)
+    return None if entry is None else json.loads(bytes(entry.to(torch.uint8).tolist()))

@@ -15,9 +15,9 @@ class _Float64Interval(Interval):
     """An interval whose buffers stay in float64 through every cast."""
 
     def _apply(self, fn: Callable[[Tensor], Tensor]) -> "_Float64Interval":
-        for name, buffer in self._buffers.items():
+        for name, buffer in self.named_buffers():
             moved = fn(buffer)
-            self._buffers[name] = moved if moved.dtype == buffer.dtype else buffer.to(moved.device)
+            setattr(self, name, moved if moved.dtype == buffer.dtype else buffer.to(moved.device))
         return self
 
 

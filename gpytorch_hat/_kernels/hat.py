@@ -1,12 +1,27 @@
-"""The hat kernel."""
+"""The hat kernel: its class, its matrix, and its values, products and draws on plain tensors."""
 
+import torch
 from torch import Tensor
 
-from .._operators.terms import HatLinearOperator
-from .bounded import BoundedKernel
+from .._operators.pointwise import KernelOperator, PointwiseOperator
+from .._solvers.covariance import Covariance, HatTerm
+from .._tensors import (
+    align,
+    chunk_size,
+    prefix_sums,
+    put,
+    random_walk,
+    rank,
+    sorting,
+    support_edge,
+    take,
+)
+from .compact import CompactKernel
+
+_CACHED = 50_000  # Rows up to which their order does not affect the speed.
 
 
-class HatKernel(BoundedKernel):
+class HatKernel(CompactKernel):
     r"""The triangular kernel of Liu, Lyu, Huo, Wang and Chen (2022), multiplied over dimensions.
 
     .. math:: k(x, x') = \prod_k \max(0, 1 - |x_k - x'_k| / \ell_k)
@@ -34,11 +49,93 @@ class HatKernel(BoundedKernel):
                 [0.2500, 0.5000, 1.0000]], grad_fn=<MulBackward0>)
     """
 
-    def _operator(
-        self, one: Tensor, lengthscale: Tensor, inputs: list[Tensor]
-    ) -> HatLinearOperator:
+    def _operator(self, one: Tensor, lengthscale: Tensor, inputs: list[Tensor]) -> KernelOperator:
         return HatLinearOperator(one, lengthscale, *inputs)
 
-    def _per_column(self, inputs: list[Tensor]) -> HatLinearOperator:
-        scale, *args = self.operator(inputs)._args
-        return HatLinearOperator(scale.unsqueeze(-1), *(arg.mT.unsqueeze(-1) for arg in args))
+    def _per_column(self, inputs: list[Tensor]) -> KernelOperator:
+        (whole,) = self.operator(inputs).terms
+        columns = (each.mT.unsqueeze(-1) for each in (whole.parameter, *whole.inputs))
+        return HatLinearOperator(whole.scale.unsqueeze(-1), *columns)
+
+
+class HatLinearOperator(PointwiseOperator):
+    """The product of hats; ``parameter`` is the lengthscale. Only ``d = 1`` has structure."""
+
+    def _values(self, a: Tensor, b: Tensor, parameter: Tensor) -> Tensor:
+        return hat(a, b, parameter)
+
+    def _fast_product(self, rhs: Tensor) -> Tensor | None:
+        return hat_matmul(*self._unexpanded(), rhs) if self.x1.size(-1) == 1 else None
+
+    def _draws(self, count: int) -> Tensor | None:
+        return hat_draws(self.x1, self.parameter, count) if self.x1.size(-1) == 1 else None
+
+    def _describe(self) -> Covariance | None:
+        if self.x1.size(-1) > 1:
+            return None
+        term = HatTerm(self.x1[..., 0], self.parameter[..., 0, 0], self.scale[..., 0, 0])
+        return Covariance((term,))
+
+
+def hat(x1: Tensor, x2: Tensor, lengthscale: Tensor) -> Tensor:
+    """Return ``prod_k max(0, 1 - |x1_k - x2_k| / l_k)`` over the last, broadcast dimension.
+
+    Subtracting before dividing keeps Unix timestamps exact.
+    """
+    lengths = lengthscale.expand(*lengthscale.shape[:-1], x1.size(-1)).unbind(-1)
+    values = None
+    for a, b, length in zip(x1.unbind(-1), x2.unbind(-1), lengths, strict=True):
+        factor = torch.relu(1 - (a - b).abs().to(length.dtype) / length)
+        values = factor if values is None else values * factor
+    assert values is not None
+    return values
+
+
+def hat_matmul(rows: Tensor, columns: Tensor, lengthscale: Tensor, rhs: Tensor) -> Tensor:
+    """Multiply the 1-D kernel matrix by ``rhs``, using prefix sums.
+
+    Shapes are ``(*b, m, 1)``, ``(*b, n, 1)``, ``(*b, 1, 1)`` and ``(*b, n, c)``.
+    """
+    rows, x, lengthscale, rhs = align(rows, columns, lengthscale, rhs)
+    # Look-ups in order stay in the cache.
+    if rows.size(-2) > _CACHED and (order := sorting(rows.mT)) is not None:
+        return put(hat_matmul(take(rows, order.mT), x, lengthscale, rhs), order.mT)
+    if (order := sorting(x.mT)) is not None:
+        x, rhs = take(x, order.mT), take(rhs, order.mT)
+
+    # First moments are taken about the start of a cell one lengthscale wide, since moments
+    # about one origin would lose as many digits as the series has lengthscales.
+    fixed, length = x.detach(), lengthscale.detach()
+    cell = ((fixed - fixed[..., :1, :]) / (1.001 * length)).floor()
+    opens = cell.diff(dim=-2, prepend=cell[..., :1, :] - 1) > 0
+    count = torch.arange(x.size(-2), device=x.device).unsqueeze(-1)
+    cell_start = (count * opens).cummax(-2).values
+    origin = take(fixed, cell_start)
+    mass, moment = prefix_sums(rhs), prefix_sums(rhs * (x - origin))
+
+    def moments(rows: Tensor, start: Tensor, stop: Tensor) -> tuple[Tensor, Tensor]:
+        """``sum v_j`` and ``sum v_j (x_j - row)`` over a range, which spans two cells at most."""
+        first, last = start.clamp_max(x.size(-2) - 1), (stop - 1).clamp_min(0)
+        before, split = take(mass, start), take(mass, torch.maximum(start, take(cell_start, last)))
+        early, late = split - before, take(mass, stop) - split
+        shift = early * (take(origin, first) - rows) + late * (take(origin, last) - rows)
+        return before, take(moment, stop) - take(moment, start) + shift
+
+    def product(rows: Tensor) -> Tensor:
+        centre = rows.detach()
+        first = rank(fixed, support_edge(centre, -length), False)
+        last = rank(fixed, support_edge(centre, length), True)
+        middle = beyond = rank(fixed, centre, False)
+        if rows.requires_grad or x.requires_grad:  # An input equal to its row has no slope.
+            beyond = rank(fixed, centre, True)
+        (before, below), (_, above) = moments(rows, first, middle), moments(rows, beyond, last)
+        return take(mass, last) - before + (below - above) / lengthscale
+
+    return torch.cat([product(part) for part in rows.split(chunk_size(rows.mT), -2)], -2)
+
+
+def hat_draws(x: Tensor, lengthscale: Tensor, count: int) -> Tensor:
+    """Draw ``(W(x + l) - W(x)) / sqrt(l)`` for Brownian ``W``, as ``(*b, n, count)``."""
+    start = (x - x.amin(-2, keepdim=True)) / lengthscale
+    before, after = random_walk(torch.cat([start, start + 1], -2), count, 1.0).chunk(2, -2)
+    return after - before

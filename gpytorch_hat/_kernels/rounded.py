@@ -1,18 +1,19 @@
 """The hat with its corners rounded off."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._operators.dense import RoundedHatLinearOperator
-from .bounded import BoundedKernel
+from .._operators.pointwise import KernelOperator, PointwiseOperator
+from .compact import CompactKernel
 from .constraints import LogInterval
 
 _LEAST_ROUNDING, _FIRST_ROUNDING = 0.005, 0.08
 
 
-class RoundedHatKernel(BoundedKernel):
+class RoundedHatKernel(CompactKernel):
     r"""A hat process averaged over a window of :math:`\rho` lengthscales, multiplied over columns.
 
     With :math:`a = |x - x'| / \ell` and :math:`(u)_+ = \max(0, u)`, each column contributes
@@ -50,7 +51,21 @@ class RoundedHatKernel(BoundedKernel):
             )
         self.initialize(raw_rounding=self.raw_rounding_constraint.inverse_transform(value))
 
-    def _operator(
-        self, one: Tensor, lengthscale: Tensor, inputs: list[Tensor]
-    ) -> RoundedHatLinearOperator:
+    def _operator(self, one: Tensor, lengthscale: Tensor, inputs: list[Tensor]) -> KernelOperator:
         return RoundedHatLinearOperator(one, torch.cat([lengthscale, self.rounding], -1), *inputs)
+
+
+class RoundedHatLinearOperator(PointwiseOperator):
+    """The product of rounded hats; ``parameter`` holds the lengthscales, then the rounding."""
+
+    is_correlation = True
+    copies_per_column = 13
+
+    def _values(self, a: Tensor, b: Tensor, parameter: Tensor) -> Tensor:
+        lengthscale, rounding = parameter[..., :-1], parameter[..., -1:]
+        apart = (a - b).abs() / lengthscale
+        left = 1 - apart
+        foot, peak = (rounding - left.abs()).relu_(), (rounding - apart).relu_()
+        corners = torch.add(foot**3, peak**3, alpha=-2)
+        factors = torch.addcdiv(left.relu(), corners, 6 * rounding**2) / (1 - rounding / 3)
+        return functools.reduce(torch.mul, factors.unbind(-1))

@@ -12,16 +12,15 @@ from linear_operator.operators import DenseLinearOperator, LinearOperator, ZeroL
 from linear_operator.utils.errors import NanError
 from torch import Tensor
 
-from .._errors import require_finite, require_target_vector
-from .._linalg.batches import broadcast, first_members
-from .._memory import require_memory
-from .._operators.conditioning import hide_missing
-from .._operators.exact import NoisyLinearOperator
+from .._errors import require_finite, require_memory, require_target_vector
+from .._operators.exact import NoisyLinearOperator, hide_missing
 from .._operators.memo import Memo
 from .._operators.pointwise import KernelOperator
 from .._operators.posterior import PosteriorLinearOperator
-from .._solvers.dense import DENSE_LIMIT
-from .._solvers.system import Factor
+from .._solvers.choose import is_small
+from .._solvers.factor import Factor, explained_variance
+from .._tensors import broadcast, first_members
+from .._upstream import entries_before
 
 _BYTES_PER_QUERY = 64
 
@@ -54,13 +53,21 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
     ) -> None:
         """Take a model's present data. The factorisation stays for as long as it is right."""
         self.train_inputs, self.train_prior_dist, self.train_labels = inputs, prior, labels
-        self.likelihood, self._train_shape = likelihood, prior.event_shape
+        self.likelihood = likelihood
+
+    @property
+    def train_shape(self) -> torch.Size:
+        return self.train_labels.shape[-1:]
+
+    @property
+    def num_train(self) -> int:
+        return self.train_labels.size(-1)
 
     def exact_prediction(
         self, test_mean: Tensor, test_test_covar: LinearOperator, test_train_covar: LinearOperator
     ) -> tuple[Tensor, LinearOperator]:
         """Predict from the blocks of the joint prior that ``ExactGP`` has just evaluated."""
-        train_mean = _entries_before(test_mean, self.num_train)
+        train_mean = entries_before(test_mean, self.num_train)
         train = _operator(test_train_covar).mT.square()
         return self.predict(train_mean, train, test_mean, test_test_covar)
 
@@ -85,11 +92,11 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
         batch, dtype = broadcast(prior.batch_shape, train.batch_shape), prior.dtype
         cross = prior.compact().cross(train.prior.compact())
         skipped = settings.skip_posterior_variances.on()
-        if prior.size(-1) == 1 and train.size(-1) <= DENSE_LIMIT and not skipped:
+        if prior.size(-1) == 1 and is_small(train.size(-1)) and not skipped:
             # An acquisition function asks this thousands of times; laziness doubles the cost.
             row = cross.to_dense()
-            explained = (row.mT * train.system().solve(row.mT)).sum(-2, keepdim=True)
-            variance = (prior.compact()._diagonal().unsqueeze(-1) - explained).clamp_min(0)
+            explained = explained_variance(train.system().solve, row.mT)
+            variance = (prior.compact()._diagonal() - explained).clamp_min(0).unsqueeze(-1)
             mean = test_mean + (row @ weights).squeeze(-1).to(dtype)
             return mean, DenseLinearOperator(variance.to(dtype).expand(*batch, 1, 1))
         mean = test_mean + cross.product(weights).squeeze(-1).to(dtype)
@@ -146,14 +153,3 @@ def _operator(covariance: LinearOperator) -> KernelOperator:
     if isinstance(covariance, LazyEvaluatedKernelTensor):
         return covariance.kernel.forward(covariance.x1, covariance.x2)
     return covariance
-
-
-def _entries_before(tail: Tensor, count: int) -> Tensor:
-    """Return ``whole[..., :count]``, given the view ``tail = whole[..., count:]``.
-
-    ``ExactGP`` computes the mean at the training inputs for every prediction, but passes on only
-    that view. Without this, a mean's parameter could change unnoticed.
-    """
-    storage = tail if tail._base is None else tail._base
-    start = tail.storage_offset() - count * tail.stride(-1)
-    return storage.as_strided((*tail.shape[:-1], count), tail.stride(), start)

@@ -1,7 +1,9 @@
-"""Sums that keep their terms' structure."""
+"""Sums that keep their terms' structure, and the evaluation of any covariance by way of them."""
 
+import functools
 import itertools
 import math
+import operator
 from collections import Counter
 from typing import Any
 
@@ -15,15 +17,33 @@ from gpytorch.kernels import (
     ProductKernel,
     ScaleKernel,
 )
+from gpytorch.lazy import LazyEvaluatedKernelTensor
+from linear_operator.operators import (
+    AddedDiagLinearOperator,
+    ConstantMulLinearOperator,
+    KroneckerProductAddedDiagLinearOperator,
+    LinearOperator,
+    LowRankRootAddedDiagLinearOperator,
+    SumKroneckerLinearOperator,
+    SumLinearOperator,
+)
 from torch import Tensor
 
 from .._operators.dense import AnyKernelOperator, active_columns, kernel_matrix
-from .._operators.pointwise import PointwiseOperator, SumKernelOperator
-from .._operators.terms import DotLinearOperator
-from .base import ExactKernel, floating
-from .bounded import BoundedKernel
+from .._operators.exact import ExactLinearOperator, as_exact
+from .._operators.pointwise import KernelOperator, PointwiseOperator, SumKernelOperator
+from .base import ExactKernel, floating, is_exact, rows_and_columns
+from .compact import CompactKernel
+from .parametric import DotLinearOperator
 
 _MOST_MONOMIALS = 200
+# Stock operators that solve by Woodbury's identity or by eigenvalues, under any settings.
+_DIRECT = (
+    ExactLinearOperator,
+    KroneckerProductAddedDiagLinearOperator,
+    LowRankRootAddedDiagLinearOperator,
+    SumKroneckerLinearOperator,
+)
 
 
 class SumKernel(ExactKernel, AdditiveKernel):
@@ -85,7 +105,7 @@ def observe(kernel: Kernel, x: Tensor) -> None:
             observe(part, *active_columns(part, [x]))
     elif isinstance(kernel, ExactKernel):
         kernel.observe(x)
-    elif any(isinstance(module, BoundedKernel) for module in kernel.modules()):
+    elif any(isinstance(module, CompactKernel) for module in kernel.modules()):
         # A user's kernel may transform its inputs, so only running it shows what its hats see.
         kernel_matrix(kernel, x, x).evaluate_kernel()
 
@@ -115,3 +135,52 @@ def _stock_operator(kernel: Kernel, inputs: list[Tensor]) -> PointwiseOperator:
 
 def _arrangements(items: tuple[int, ...]) -> int:
     return math.factorial(len(items)) // math.prod(map(math.factorial, Counter(items).values()))
+
+
+def evaluate(covariance: LinearOperator) -> LinearOperator:
+    """Evaluate the lazy kernels in a covariance, as the package's operators where they can be.
+
+    Unlike GPyTorch's own evaluation, this changes no setting.
+    """
+    if isinstance(covariance, LazyEvaluatedKernelTensor):
+        return _evaluate_kernel(covariance)
+    if type(covariance) is ConstantMulLinearOperator:
+        return evaluate(covariance.base_linear_op).mul(covariance.expanded_constant)
+    if type(covariance) in (AddedDiagLinearOperator, SumLinearOperator):
+        parts = [evaluate(part) for part in covariance.linear_ops]
+        is_noise = type(covariance) is AddedDiagLinearOperator
+        if is_noise or all(isinstance(part, KernelOperator) for part in parts):
+            return functools.reduce(operator.add, parts)
+        return SumLinearOperator(*parts)
+    return covariance
+
+
+def with_direct_solver(covariance: LinearOperator) -> LinearOperator:
+    """Return an equal operator whose solves and log determinant are exact at any size."""
+    return covariance if isinstance(covariance, _DIRECT) else as_exact(covariance)
+
+
+def _evaluate_kernel(lazy: LazyEvaluatedKernelTensor) -> LinearOperator:
+    kernel, options = lazy.kernel, dict(lazy.params)
+    if lazy.last_dim_is_batch:
+        options["last_dim_is_batch"] = True
+    if is_exact(kernel):
+        return kernel.forward(lazy.x1, lazy.x2, **options)
+    if (
+        options
+        or not _has_exact_term(kernel)
+        or kernel.num_outputs_per_input(lazy.x1, lazy.x2) != 1
+    ):
+        return kernel_matrix(kernel, lazy.x1, lazy.x2, **options)
+    inputs = rows_and_columns(lazy.x1, lazy.x2)
+    if kernel.training and len(inputs) == 1:
+        observe(kernel, lazy.x1)
+    return SumKernelOperator(*(term for _, term in split_terms(kernel, inputs)))
+
+
+def _has_exact_term(kernel: Kernel) -> bool:
+    if type(kernel) is ScaleKernel:
+        return _has_exact_term(kernel.base_kernel)
+    if type(kernel) is AdditiveKernel:
+        return any(map(_has_exact_term, kernel.kernels))
+    return isinstance(kernel, ExactKernel)

@@ -2,15 +2,15 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from .._operators.dense import WendlandLinearOperator
-from .._operators.pointwise import KernelOperator
-from .._operators.terms import HatLinearOperator
-from .bounded import BoundedKernel
+from .._operators.pointwise import KernelOperator, PointwiseOperator
+from .compact import CompactKernel
+from .hat import HatLinearOperator
 
 
-class WendlandKernel(BoundedKernel):
+class WendlandKernel(CompactKernel):
     r"""The piecewise polynomials of the paper's equation 9, with the bounds of :class:`HatKernel`.
 
     With :math:`r = \|(x - x') / \ell\|_2` in :math:`d` dimensions and
@@ -42,3 +42,24 @@ class WendlandKernel(BoundedKernel):
         if self.q == 0 and inputs[0].size(-1) == 1:
             return HatLinearOperator(one, lengthscale, *inputs)
         return WendlandLinearOperator(one, lengthscale, *inputs, q=self.q)
+
+
+class WendlandLinearOperator(PointwiseOperator):
+    """Wendland's function of smoothness ``q``; ``parameter`` is the lengthscale."""
+
+    copies_per_column = 8
+
+    def _values(self, a: Tensor, b: Tensor, parameter: Tensor) -> Tensor:
+        q = self.options["q"]
+        s = a.size(-1) // 2 + q + 1
+        coefficients = (
+            (1,),
+            (s + 1, 1),
+            (s**2 + 4 * s + 3, 3 * s + 6, 3),
+            (s**3 + 9 * s**2 + 23 * s + 15, 6 * s**2 + 36 * s + 45, 15 * s + 45, 15),
+        )[q]
+        r = torch.linalg.vector_norm((a - b) / parameter, dim=-1).clamp_max(1)
+        polynomial = torch.zeros_like(r)
+        for coefficient in coefficients:
+            polynomial = polynomial * r + coefficient / coefficients[-1]
+        return torch.relu(1 - r) ** (s + q) * polynomial

@@ -1,6 +1,7 @@
-"""The matrices of kernels that have no structure, so that they too are solved exactly."""
+"""The matrix of any of GPyTorch's kernels, or a user's, so that it too is solved exactly."""
 
 import functools
+from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
@@ -17,48 +18,11 @@ from linear_operator import to_dense, to_linear_operator
 from linear_operator.operators import LinearOperator, SumLinearOperator
 from torch import Tensor
 
-from .._linalg.batches import broadcast
-from .exact import require_dense_memory
+from .._errors import require_dense_memory
+from .._tensors import broadcast
 from .pointwise import NO_STRUCTURE, PointwiseOperator
 
 _LOW_RANK = (InducingPointKernel, LinearKernel, RFFKernel)
-
-
-class WendlandLinearOperator(PointwiseOperator):
-    """Wendland's function of smoothness ``q``; ``parameter`` is the lengthscale."""
-
-    copies_per_column = 8
-
-    def _values(self, a: Tensor, b: Tensor, parameter: Tensor) -> Tensor:
-        q = self._kwargs["q"]
-        s = a.size(-1) // 2 + q + 1
-        coefficients = (
-            (1,),
-            (s + 1, 1),
-            (s**2 + 4 * s + 3, 3 * s + 6, 3),
-            (s**3 + 9 * s**2 + 23 * s + 15, 6 * s**2 + 36 * s + 45, 15 * s + 45, 15),
-        )[q]
-        r = torch.linalg.vector_norm((a - b) / parameter, dim=-1).clamp_max(1)
-        polynomial = torch.zeros_like(r)
-        for coefficient in coefficients:
-            polynomial = polynomial * r + coefficient / coefficients[-1]
-        return torch.relu(1 - r) ** (s + q) * polynomial
-
-
-class RoundedHatLinearOperator(PointwiseOperator):
-    """The product of rounded hats; ``parameter`` holds the lengthscales, then the rounding."""
-
-    is_correlation = True
-    copies_per_column = 13
-
-    def _values(self, a: Tensor, b: Tensor, parameter: Tensor) -> Tensor:
-        lengthscale, rounding = parameter[..., :-1], parameter[..., -1:]
-        apart = (a - b).abs() / lengthscale
-        left = 1 - apart
-        foot, peak = (rounding - left.abs()).relu_(), (rounding - apart).relu_()
-        corners = torch.add(foot**3, peak**3, alpha=-2)
-        factors = torch.addcdiv(left.relu(), corners, 6 * rounding**2) / (1 - rounding / 3)
-        return functools.reduce(torch.mul, factors.unbind(-1))
 
 
 class AnyKernelOperator(PointwiseOperator):
@@ -82,12 +46,12 @@ class AnyKernelOperator(PointwiseOperator):
 
     def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> Self:
         whole = all(isinstance(index, slice) and index == slice(None) for index in batch_indices)
-        if self._kwargs["kernel"].batch_shape and not whole:
+        if self.options["kernel"].batch_shape and not whole:
             raise NotImplementedError("Index the batch of the kernel, or of the dense matrix.")
         return super()._getitem(row_index, col_index, *batch_indices)
 
     def _call(self, a: Tensor, b: Tensor, diag: bool = False) -> Tensor:
-        kernel = self._kwargs["kernel"]
+        kernel = self.options["kernel"]
         raws = dict(kernel.named_parameters())
         flat = self.parameter[(0,) * (self.batch_dim + 1)]
         pieces = flat.split([raw.numel() for raw in raws.values()]) if raws else ()
@@ -140,3 +104,10 @@ def active_columns(kernel: Kernel, inputs: list[Tensor]) -> list[Tensor]:
         return inputs
     first = inputs[0].index_select(-1, kernel.active_dims)
     return [first if x is inputs[0] else x.index_select(-1, kernel.active_dims) for x in inputs]
+
+
+def __getattr__(name: str) -> type:
+    """Open pickles of format 1, whose caches name matrices that were here. They are never read."""
+    if name in ("RoundedHatLinearOperator", "WendlandLinearOperator"):
+        return SimpleNamespace
+    raise AttributeError(name)

@@ -12,14 +12,11 @@ from linear_operator.utils.errors import NanError
 from linear_operator.utils.warnings import NumericalWarning, PerformanceWarning
 from torch import Tensor
 
-from .._errors import require_finite, require_target_vector
-from .._linalg.batches import broadcast, collapse
-from .._linalg.draws import gaussian_draws
-from .._memory import require_memory
-from .._solvers.dense import DENSE_LIMIT, DenseFactor
-from .._solvers.sparse import SparseFactor
-from .._solvers.structure import Structure
-from .._solvers.system import Factor, System
+from .._errors import require_dense_memory, require_finite, require_memory, require_target_vector
+from .._solvers.choose import Choice, choose_solver, factorize
+from .._solvers.covariance import Covariance, DenseTerm
+from .._solvers.factor import Factor, System
+from .._tensors import broadcast, collapse, gaussian_draws
 from .memo import Memo
 
 _DENSE_BY_SETTINGS = (
@@ -35,6 +32,8 @@ _ITERATIVE = (
     'a vector of targets, not a column, and leave out NaN rows rather than use the "mask" policy.'
 )
 _ITERATIONS = 6  # Only an iterative solver asks one operator for so many products.
+# A missing observation is one with this much more noise than signal: to float64, infinite.
+_MISSING = 1e40
 
 
 class ExactLinearOperator(LinearOperator):
@@ -57,8 +56,8 @@ class ExactLinearOperator(LinearOperator):
             warnings.warn(_ITERATIVE, NumericalWarning, stacklevel=1)
         return self.product(rhs)
 
-    def structure(self) -> Structure | None:
-        """Describe this operator to the sparse solver, or return None if only dense will do."""
+    def describe(self) -> Covariance | None:
+        """Describe this operator to the sparse solvers, or return None if only dense will do."""
         return None
 
     @cached_property
@@ -174,16 +173,6 @@ def as_exact(operator: LinearOperator) -> ExactLinearOperator:
     return MatrixOperator(operator.to_dense())
 
 
-def require_dense_memory(
-    shape: torch.Size, dtype: torch.dtype, device: torch.device, copies: int, advice: str
-) -> None:
-    """Raise a ``MemoryError`` unless so many copies of a matrix fit."""
-    size = shape.numel() * dtype.itemsize
-    sides = " x ".join(f"{side:,}" for side in shape)
-    what = f"Working with a dense {sides} matrix of {size / 1e9:,.1f} GB"
-    require_memory(size * copies, device, what, advice)
-
-
 def _refuse_broadcast_targets(rhs: Tensor) -> None:
     """Recognise ``y[:, None] - mean``, which is what GPyTorch makes of a column of targets."""
     n = rhs.size(-2)
@@ -195,54 +184,61 @@ def _refuse_broadcast_targets(rhs: Tensor) -> None:
 
 
 class NoisyLinearOperator(ExactLinearOperator):
-    """``prior + diag(noise)``. With a ``memo``, equal operators share one factorisation."""
+    """``prior + diag(noise)``.
+
+    With a ``memo``, equal operators share one factorisation. ``solver`` forces one by its name.
+    """
 
     def __init__(
-        self, prior: ExactLinearOperator, noise: Tensor, memo: Memo[Factor] | None = None
+        self,
+        prior: ExactLinearOperator,
+        noise: Tensor,
+        memo: Memo[Factor] | None = None,
+        solver: str | None = None,
     ) -> None:
         batch = broadcast(prior.batch_shape, noise.shape[:-1])
-        self.prior, self.memo = prior._expand_batch(batch), memo
+        self.prior, self.memo, self.solver = prior._expand_batch(batch), memo, solver
         shape = (*batch, prior.size(-1))
         self.noise = noise if noise.shape == shape else noise.expand(shape)
-        super().__init__(self.prior, self.noise, memo=memo)
+        super().__init__(self.prior, self.noise, memo=memo, solver=solver)
+
+    def describe(self) -> Covariance | None:
+        covariance = self.prior.describe()
+        return covariance and Covariance(covariance.terms, covariance.features, self.noise)
+
+    def choice(self) -> Choice:
+        """Return the solvers that this operator gets."""
+        return choose_solver(self.size(-1), self.describe, self.solver)
 
     def system(self) -> System:
         this = self.compact()
         if not (this.noise.detach().sum() >= 0):
             raise NanError("The noise variance is NaN or negative; has the optimiser diverged?")
-        structure = this.sparse_structure()
-        sources: tuple[Tensor, ...] = ()
-        if structure:
-            sources = structure.sources(this.noise)
-        elif this.requires_grad and torch.is_grad_enabled():
-            sources = (this._dense(),)
+        solvers, covariance = this.choice()
+        if covariance is None and this.requires_grad and torch.is_grad_enabled():
+            covariance = this._describe_densely()
 
-        def factorize() -> Factor:
-            if structure:
-                return SparseFactor(structure, this.noise)
-            return DenseFactor(sources[0] if sources else this._dense())
+        def compute() -> Factor:
+            return factorize(covariance or this._describe_densely(), solvers)
 
-        factor = self.memo.get(this.representation(), factorize) if self.memo else factorize()
-        # Even without a gradient to pass on, forward-mode differentiation must meet the tensors.
-        return System(factor, sources or tuple(this.representation()))
+        factor = self.memo.get(this.representation(), compute) if self.memo else compute()
+        if covariance:
+            return System(factor, covariance.tensors())
+        # No gradient is wanted, but forward-mode differentiation must meet these and be refused.
+        return System(factor, {str(k): each for k, each in enumerate(this.representation())})
 
     def to_dense(self) -> Tensor:
         by_settings = settings.fast_computations.log_prob.off()
-        if by_settings and self.size(-1) >= _WORTH_A_WARNING and self.sparse_structure():
+        if by_settings and self.size(-1) >= _WORTH_A_WARNING and self.choice().covariance:
             self._require_memory(_DENSE_BY_SETTINGS)
             warnings.warn(_DENSE_BY_SETTINGS, PerformanceWarning, stacklevel=2)
         return self._dense()
 
-    def can_sweep(self) -> bool:
-        """Whether the factor gives posterior variances at many points at once."""
-        factor = self.system().factor
-        return isinstance(factor, SparseFactor) and factor.can_sweep
+    def _describe_densely(self) -> Covariance:
+        return Covariance((DenseTerm(self._dense()),))
 
-    def sparse_structure(self) -> Structure | None:
-        """Return the prior's structure if the sparse solver is the one to use."""
-        n = self.size(-1)
-        structure = self.prior.structure() if n > DENSE_LIMIT else None
-        return structure if structure and 2 * structure.features.rank <= n else None
+    def _with(self, prior: ExactLinearOperator, noise: Tensor) -> "NoisyLinearOperator":
+        return NoisyLinearOperator(prior, noise, self.memo, self.solver)
 
     def _dense(self) -> Tensor:
         matrix = self.prior.to_dense()
@@ -250,7 +246,7 @@ class NoisyLinearOperator(ExactLinearOperator):
         return matrix.diagonal_scatter(diagonal.to(matrix.dtype), dim1=-2, dim2=-1)
 
     def add_diagonal(self, diag: Tensor) -> "NoisyLinearOperator":
-        return NoisyLinearOperator(self.prior, self.noise + self.prior.add_diagonal(diag).noise)
+        return self._with(self.prior, self.noise + self.prior.add_diagonal(diag).noise)
 
     def zero_mean_mvn_samples(self, num_samples: int) -> Tensor:
         draws = self.prior.zero_mean_mvn_samples(num_samples)
@@ -260,7 +256,7 @@ class NoisyLinearOperator(ExactLinearOperator):
         return self.prior.shape
 
     def _transpose_nonbatch(self) -> "NoisyLinearOperator":
-        return NoisyLinearOperator(self.prior.mT, self.noise, self.memo)
+        return self._with(self.prior.mT, self.noise)
 
     def product(self, rhs: Tensor) -> Tensor:
         return self.prior.product(rhs) + self.noise.unsqueeze(-1) * rhs
@@ -275,13 +271,13 @@ class NoisyLinearOperator(ExactLinearOperator):
     def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> LinearOperator:
         block = self.prior._getitem(row_index, col_index, *batch_indices)
         if same_index(row_index, col_index):
-            return NoisyLinearOperator(block, self.noise[(*batch_indices, row_index)], self.memo)
+            return self._with(block, self.noise[(*batch_indices, row_index)])
         return block + DiagLinearOperator(self.noise)._getitem(row_index, col_index, *batch_indices)
 
     def _expand_batch(self, batch_shape: torch.Size) -> "NoisyLinearOperator":
         if batch_shape == self.batch_shape:
             return self
-        return NoisyLinearOperator(self.prior._expand_batch(batch_shape), self.noise, self.memo)
+        return self._with(self.prior._expand_batch(batch_shape), self.noise)
 
     def _mul_constant(self, other: Tensor) -> LinearOperator:
         return self.prior._mul_constant(other).add_diagonal(self.noise * other.unsqueeze(-1))
@@ -290,3 +286,16 @@ class NoisyLinearOperator(ExactLinearOperator):
 def same_index(rows: Any, columns: Any) -> bool:
     """Whether two indices are the same slice."""
     return isinstance(rows, slice) and isinstance(columns, slice) and rows == columns
+
+
+def hide_missing(
+    covariance: LinearOperator, residual: Tensor
+) -> tuple[NoisyLinearOperator, Tensor, Tensor]:
+    """Take away the effect of each entry of ``residual`` that is NaN, member by member.
+
+    Returns the covariance, the residual, and what those entries add to the log determinant.
+    """
+    missing, covariance = residual.isnan(), as_exact(covariance).compact()
+    noise = torch.where(missing, _MISSING * covariance.diagonal().detach().clamp_min(1e-200), 0)
+    excess = noise.where(missing, 1).log().sum(-1)
+    return covariance.add_diagonal(noise), residual.masked_fill(missing, 0.0), excess

@@ -9,11 +9,10 @@ from linear_operator.operators import LinearOperator, to_linear_operator
 from linear_operator.utils.errors import NanError
 from torch import Tensor
 
-from .._errors import require_finite
-from .._linalg.batches import block_size, broadcast, collapse
-from .._memory import require_memory
-from .._solvers.dense import DENSE_LIMIT
-from .._solvers.structure import Structure, add_structures
+from .._errors import require_finite, require_memory
+from .._solvers.choose import is_small
+from .._solvers.covariance import Covariance, add_covariances
+from .._tensors import block_size, broadcast, collapse
 from .exact import ExactLinearOperator, same_index
 
 _SMALL_PRODUCT = 2**16  # Entries up to which a dense product is the quickest.
@@ -41,6 +40,10 @@ class KernelOperator(ExactLinearOperator):
         """Return the covariance between this operator's rows and the other's columns."""
         return self.map_inputs(lambda own, theirs: [own.x1, theirs.x2], other)
 
+    def select(self, rows: Any, columns: Any) -> Self:
+        """Return some of the rows and columns, of every member of the batch."""
+        return self._getitem(rows, columns, *[slice(None)] * self.batch_dim)
+
     def join(self, other: "KernelOperator") -> Self:
         """Return the joint covariance of this operator's rows followed by the other's."""
         return self.map_inputs(lambda own, theirs: [torch.cat([own.x1, theirs.x1], -2)], other)
@@ -63,7 +66,8 @@ class PointwiseOperator(KernelOperator):
 
     Args:
         scale: ``(*batch, 1, 1)``. Its dtype is the operator's.
-        parameter: ``(*batch, 1, 1)`` or ``(*batch, 1, d)``; a subclass says what it means.
+        parameter: ``(*batch, 1, p)``. linear_operator rebuilds an operator from its arguments and
+            indexes them all alike, so a subclass packs its own into this one, and says how.
         inputs: The rows ``(*batch, m, d)``, then the columns ``(*batch, n, d)`` if they differ.
     """
 
@@ -76,6 +80,7 @@ class PointwiseOperator(KernelOperator):
         args = [arg if arg.shape[:-2] == batch else arg.expand(*batch, -1, -1) for arg in args]
         super().__init__(*args, **options)
         self.scale, self.parameter, *self.inputs = args
+        self.options = options
         self.x1, self.x2, self.is_symmetric = args[2], args[-1], len(inputs) == 1
         self._shape = torch.Size([*batch, self.x1.size(-2), self.x2.size(-2)])
 
@@ -91,7 +96,8 @@ class PointwiseOperator(KernelOperator):
         """Draw ``(*batch, n, count)`` from the unscaled kernel in linear time, if possible."""
         return None
 
-    def _structure(self) -> Structure | None:
+    def _describe(self) -> Covariance | None:
+        """Describe a symmetric matrix of a positive scale, if it has structure."""
         return None
 
     @property
@@ -101,12 +107,16 @@ class PointwiseOperator(KernelOperator):
     def map_inputs(self, choose: Callable[..., list[Tensor]], other: KernelOperator) -> Self:
         return self._on(*choose(self, other.terms[0]))
 
-    def structure(self) -> Structure | None:
+    def describe(self) -> Covariance | None:
         self.validate()
-        return self._structure() if self.is_symmetric and (self.scale > 0).all() else None
+        return self._describe() if self.is_symmetric and (self.scale > 0).all() else None
 
     def validate(self) -> None:
-        """Check the arguments. An error in ``forward`` would cost a kernel its ``active_dims``."""
+        """Check the arguments.
+
+        This is not done in a kernel's ``forward``: GPyTorch clears ``active_dims`` around that
+        call, and would not put them back after an error.
+        """
         if torch.jit.is_tracing():
             raise NotImplementedError(
                 "`torch.jit.trace` is not supported: these solvers choose their steps from the "
@@ -132,7 +142,7 @@ class PointwiseOperator(KernelOperator):
     def zero_mean_mvn_samples(self, num_samples: int) -> Tensor:
         # A Brownian path has no derivative, so small problems that need one use a Cholesky factor.
         wants_gradient = self.requires_grad and torch.is_grad_enabled()
-        if self.is_symmetric and not (wants_gradient and self.size(-1) <= DENSE_LIMIT):
+        if self.is_symmetric and not (wants_gradient and is_small(self.size(-1))):
             self.validate()
             self._require_memory_for_draws(num_samples)
             draws = self.compact()._expand_batch(self.batch_shape)._draws(num_samples)
@@ -142,7 +152,9 @@ class PointwiseOperator(KernelOperator):
 
     def mul(self, other: Any) -> LinearOperator:
         if isinstance(other, Tensor) and other.shape[-2:] == (1, 1):
-            return self._like(collapse(self.scale, self.batch_dim) * other, *self._args[1:])
+            return self._like(
+                collapse(self.scale, self.batch_dim) * other, self.parameter, *self.inputs
+            )
         return super().mul(other)
 
     def product(self, rhs: Tensor) -> Tensor:
@@ -187,13 +199,20 @@ class PointwiseOperator(KernelOperator):
     def _expand_batch(self, batch_shape: torch.Size) -> Self:
         if batch_shape == self.batch_shape:
             return self
-        return self._like(self.scale.expand(*batch_shape, 1, 1), *self._args[1:])
+        return self._like(self.scale.expand(*batch_shape, 1, 1), self.parameter, *self.inputs)
+
+    def _unexpanded(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the rows, the columns and the parameter, without repeated batch dimensions."""
+        x1, x2, parameter = (
+            collapse(t, self.batch_dim) for t in (self.x1, self.x2, self.parameter)
+        )
+        return x1, x2, parameter
 
     def _on(self, *inputs: Tensor) -> Self:
         return self._like(self.scale, self.parameter, *inputs)
 
     def _like(self, *args: Tensor) -> Self:
-        return type(self)(*args, **self._kwargs)
+        return type(self)(*args, **self.options)
 
 
 class SumKernelOperator(KernelOperator):
@@ -209,9 +228,9 @@ class SumKernelOperator(KernelOperator):
         pairs = zip(self.terms, other.terms, strict=True)
         return type(self)(*(own.map_inputs(choose, theirs) for own, theirs in pairs))
 
-    def structure(self) -> Structure | None:
-        parts = [part for term in self.terms if (part := term.structure())]
-        return add_structures(parts) if len(parts) == len(self.terms) else None
+    def describe(self) -> Covariance | None:
+        parts = [part for term in self.terms if (part := term.describe())]
+        return add_covariances(parts) if len(parts) == len(self.terms) else None
 
     def to_dense(self) -> Tensor:
         return self._total(lambda term: term.to_dense())

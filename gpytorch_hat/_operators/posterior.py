@@ -1,20 +1,20 @@
 """The posterior covariance as an operator, so that a variance never costs a full matrix."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from .._linalg.batches import block_size, broadcast, fold
-from .._solvers.dense import DENSE_LIMIT
-from .._solvers.sparse import SparseFactor
-from .._solvers.structure import Features
+from .._solvers.choose import FEW_QUERIES, is_small
+from .._solvers.covariance import Covariance
+from .._solvers.factor import Queries, explained_variance
+from .._tensors import block_size, broadcast, fold
 from .exact import ExactLinearOperator, NoisyLinearOperator
 from .pointwise import KernelOperator
 from .terms import LowRankOperator
 
-_FEW = 8  # Queries up to which a solve each beats one sweep for them all.
 _DRAW_COST = 200  # What an observation adds to a draw, in multiplications.
 
 
@@ -65,19 +65,19 @@ class PosteriorLinearOperator(ExactLinearOperator):
         """Draw by Matheron's rule: a joint prior draw, less what its noisy observations explain."""
         m, n = self.size(-1), self.train.size(-1)
         wants_gradient = any(term.x1.requires_grad for term in self.prior.terms)
-        this, small = self.compact(), m <= DENSE_LIMIT
+        this, small = self.compact(), is_small(m)
         # The covariance costs a solve a point, and Matheron's rule one a sample.
         matrix_is_cheaper = m <= num_samples and m * m <= _DRAW_COST * n
         if matrix_is_cheaper or self.term is not None or (small and wants_gradient):
             return super().zero_mean_mvn_samples(num_samples)
         this = this._expand_batch(self.batch_shape)
         joint = this.prior.join(this.train.prior)
-        if not this.prior.structure() or (small and not joint.structure()):
+        if not this.prior.describe() or (small and not joint.describe()):
             return super().zero_mean_mvn_samples(num_samples)
 
         self._require_memory_for_draws(num_samples, copies=3)
         system, noise = this.train.system(), this.train.noise.sqrt().unsqueeze(-1)
-        step = block_size(joint.shape[:-1].numel()) if joint.structure() else num_samples
+        step = block_size(joint.shape[:-1].numel()) if joint.describe() else num_samples
         pieces = []
         for start in range(0, num_samples, step):
             draws = joint.zero_mean_mvn_samples(min(step, num_samples - start)).movedim(0, -1)
@@ -90,7 +90,7 @@ class PosteriorLinearOperator(ExactLinearOperator):
         this, by_solves = self.compact(), PosteriorLinearOperator._variance_by_solves
         if this._has_many_queries():
             with torch.no_grad():
-                known = this._variance_by_sweep()
+                known = this._variance_by_factor()
             tree, tensors = this.representation_tree(), this.representation()
             variance = _Recomputed.apply(by_solves, known, tree, *tensors)
         else:
@@ -98,44 +98,38 @@ class PosteriorLinearOperator(ExactLinearOperator):
         return variance.to(self.dtype).expand(self.shape[:-1])
 
     def _has_many_queries(self) -> bool:
+        if is_small(self.train.size(-1)) and not self.train.solver:
+            return False
         members = self.train.compact().batch_shape.numel()
-        return self.train.size(-1) > DENSE_LIMIT and self.shape[:-1].numel() > _FEW * members
+        return self.prior.is_symmetric and self.shape[:-1].numel() > FEW_QUERIES * members
 
-    def _variance_by_sweep(self) -> Tensor | None:
-        """Find all variances at once, if the training inputs' features serve for the queries."""
-        train, own, m = self.train.prior, self.train.sparse_structure(), self.size(-1)
-        if own is None or not self.prior.is_symmetric or not self.train.can_sweep():
-            return None
+    def _variance_by_factor(self) -> Tensor:
+        """Ask the factor, with any batches of queries put end to end. This has no gradient."""
+        train = self.train.compact()
+        batch, factor = train.batch_shape, train.system().factor
+        observed = train.prior if self.term is None else train.prior.terms[self.term]
+        asked = observed.map_inputs(lambda _, own: [fold(own.x1.mT, batch)[0].mT], self.prior)
+
+        def cross(rows: slice) -> Tensor:
+            return observed.cross(asked.select(slice(None), rows)).to_dense()
+
         term = self.term
-        if term is None:
-            joint = self.prior.join(train).structure()
-            if joint is None or joint.features.covariance.shape != own.features.covariance.shape:
-                return None
-            tensors = [t[..., :m, :] for t in (joint.x.unsqueeze(-1), *joint.features[:2])]
-        elif isinstance(self.prior, LowRankOperator):
-            return None
-        else:
-            term -= sum(isinstance(earlier, LowRankOperator) for earlier in train.terms[:term])
-            nothing = self.prior.x1.new_zeros(*self.shape[:-1], own.features.values.size(-1))
-            tensors = [self.prior.x1, nothing.long(), nothing]
-        factor = self.train.system().factor
-        assert isinstance(factor, SparseFactor)
-        (queries, unfold), (columns, _), (values, _) = (
-            fold(t.mT, factor.logdet.shape) for t in tensors
-        )
-        found = factor.variances(
-            queries.squeeze(-2), Features(columns.mT, values.mT, own.features.covariance), term
-        )
-        return unfold(found.unsqueeze(-2)).squeeze(-2)
+        if term is not None:  # A description counts features apart from its terms.
+            term = sum(not isinstance(each, LowRankOperator) for each in train.prior.terms[:term])
+        describe = partial(_describe_queries, asked, observed, self.term is None)
+        variances = factor.variances(Queries(asked.diagonal(), cross, describe, term))
+        unfold = fold(self.prior.terms[0].x1[..., :1].mT, batch)[1]
+        return unfold(variances.unsqueeze(-2)).squeeze(-2)
 
     def _variance_by_solves(self, rows: slice) -> Tensor:
         block = self if rows == slice(None) else self._part(rows, rows)
-        left = block.cross().to_dense().mT
-        right = left if block.prior.is_symmetric else block.mT.cross().to_dense().mT
-        return block.prior._diagonal() - (left * self.train.system().solve(right)).sum(-2)
+        solve, cross = self.train.system().solve, block.cross().to_dense().mT
+        if block.prior.is_symmetric:
+            return block.prior._diagonal() - explained_variance(solve, cross)
+        return block.prior._diagonal() - (cross * solve(block.mT.cross().to_dense().mT)).sum(-2)
 
     def _part(self, rows: Any, columns: Any = slice(None)) -> Self:
-        return self._with(self.prior._getitem(rows, columns, *[slice(None)] * self.batch_dim))
+        return self._with(self.prior.select(rows, columns))
 
     def _with(self, prior: KernelOperator) -> Self:
         return type(self)(prior, self.train, self.term)
@@ -171,6 +165,22 @@ class PosteriorLinearOperator(ExactLinearOperator):
 
     def _expand_batch(self, batch_shape: torch.Size) -> Self:
         return self._with(self.prior._expand_batch(batch_shape))
+
+
+def _describe_queries(
+    asked: KernelOperator, observed: KernelOperator, is_whole: bool
+) -> Covariance | None:
+    """Describe queries with the observations' features, or return None if they need others."""
+    if not any(isinstance(term, LowRankOperator) for term in asked.terms):
+        return asked.describe()
+    joint, own = asked.join(observed).describe(), observed.describe()
+    if not (is_whole and joint and own and joint.features and own.features):
+        return None
+    if joint.features.rank != own.features.rank:
+        return None
+    rows = (slice(None),) * asked.batch_dim + (slice(asked.size(-1)),)
+    tensors = joint.tensors().items()
+    return joint.with_tensors({name: each[rows] for name, each in tensors if joint.is_by_row(name)})
 
 
 class _Recomputed(torch.autograd.Function):

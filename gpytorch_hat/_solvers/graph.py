@@ -1,98 +1,108 @@
-"""The solver for any sum of hats, Brownian motions and features, on any device."""
+"""The graph solver, for any sum of hats, Brownian motions and features, on any device."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
+from dataclasses import replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from .._linalg import host
-from .edges import Edges, assemble, border_edges, indices
-from .laplacian import factorize
-from .motions import motions, sweep_shape
-from .structure import Features, Structure
-from .variance import can_sweep, posterior_variances
-from .weights import WeightPosterior
+from .._elimination.laplacian import Edges, Graph, assemble, eliminate_graph
+from .._tensors import chunk_size
+from .brownian_edges import border_edges, indices, lay_out_terms, window_shape
+from .covariance import Covariance, Features
+from .factor import Factor, Gradients
+from .graph_variance import are_variances_accurate, posterior_variances
+from .woodbury import WeightPosterior, feature_gradients
 
 
-class GraphSolver:
-    """``C = terms + features + diag(noise)`` for sorted inputs. Vectors are ``(members, c, n)``.
+class GraphFactor(Factor):
+    """``C = terms + features + diag(noise)``, for sorted inputs and one batch dimension.
 
     With ``S`` the terms and noise, the features enter by Woodbury's identity:
     ``C^-1 = S^-1 - S^-1 U A U^T S^-1``, where ``A`` is the posterior covariance of their weights.
     """
 
-    def __init__(self, structure: Structure, noise: Tensor) -> None:
-        self._structure, self._noise, self._n = structure, noise, noise.size(1)
-        # Autograd carries derivatives from the weights to the sources.
+    name = "graph"
+
+    def __init__(self, covariance: Covariance) -> None:
+        assert covariance.noise is not None
+        self._noise, self.size = covariance.noise, covariance.noise.size(1)
+        self._features = covariance.features or Features.none(covariance.noise)
+        self._covariance = replace(covariance, features=self._features)
+        # A private autograd graph carries derivatives from the edges' weights to these leaves.
         with torch.set_grad_enabled(not torch.is_inference_mode_enabled()):
-            self._leaves = [source.detach().requires_grad_() for source in structure.sources(noise)]
-            terms, features = structure.rebuild(structure.features.columns, self._leaves[1:])
-            k, laid_out = indices(noise), motions(terms)
-            parts = [Edges(k, k + 1, self._leaves[0], k), *(term.covariance() for term in laid_out)]
-            parts += [border_edges(features, (k, k + 1), self._n)] if features.rank else []
-            self._graph = assemble(parts, *sweep_shape(laid_out, noise), self._n, features.rank)
-        self._ordinary = self._graph.weight.size(1) - 2 * features.columns[0].numel()
-        self._laplacian = factorize(self._graph)
-        self._weights = WeightPosterior(structure.features.covariance, self._laplacian.gram)
+            self._leaves = {
+                name: tensor.detach().requires_grad_()
+                for name, tensor in covariance.tensors().items()
+                if tensor.is_floating_point()
+            }
+            self._graph = self._assemble(covariance.with_tensors(self._leaves))
+        self._laplacian = eliminate_graph(self._graph)
+        self._weights = WeightPosterior(self._features.covariance, self._laplacian.gram)
         self.logdet = self._laplacian.logdet + self._weights.logdet
 
-    @cached_property
-    def can_sweep(self) -> bool:
-        """Whether ``variances`` is accurate."""
-        return can_sweep(self._structure, self._noise)
+    def _assemble(self, covariance: Covariance) -> Graph:
+        """Return the covariance graph: the noise's edges, the terms', and last the features'."""
+        k, terms = indices(self._noise), lay_out_terms(covariance.terms)
+        parts = [Edges(k, k + 1, self._leaves["noise"], k), *(term.covariance() for term in terms)]
+        if covariance.features:
+            parts.append(border_edges(covariance.features, (k, k + 1), self.size))
+        return assemble(parts, *window_shape(terms, self._noise), self.size, self._features.rank)
 
     def solve(self, rhs: Tensor) -> Tensor:
-        """Return ``C^-1 v`` for each row ``v``."""
-        n = self._n
-        values = rhs.new_zeros(*rhs.shape[:2], n + 1 + self._graph.border)
-        values[..., :n] = rhs
-        values[..., 1 : n + 1] -= rhs
+        # The Laplacian is the covariance of first differences, so they are taken twice.
+        n, rows = self.size, rhs.mT
+        values = rows.new_zeros(*rows.shape[:2], n + 1 + self._graph.border)
+        values[..., :n] = rows
+        values[..., 1 : n + 1] -= rows
         self._laplacian.substitute(values, upward=True)
         values[..., n] = 0
         if self._graph.border:
             values[..., n + 1 :] = -self._weights.apply(values[..., n + 1 :])
         self._laplacian.substitute(values, upward=False)
-        return values[..., :n] - values[..., 1 : n + 1]
+        return (values[..., :n] - values[..., 1 : n + 1]).mT
 
     def gradients(
-        self, logdet_weight: Tensor, left: Tensor, right: Tensor, needed: Sequence[bool]
-    ) -> list[Tensor | None]:
-        """Differentiate ``logdet_weight * logdet + sum_c left[c] C right[c]`` by the sources."""
-        graph, features, weight = self._graph, self._structure.features, logdet_weight[:, None]
-        with_logdet = bool(logdet_weight.any())
-        if with_logdet:
-            by_weight = self._laplacian.resistances(self._weights.covariance).mul_(weight)
-        else:
+        self, logdet_weight: Tensor, left: Tensor, right: Tensor, needed: Collection[str]
+    ) -> Gradients:
+        graph, weight = self._graph, logdet_weight if logdet_weight.any() else None
+        if weight is None:
             by_weight = torch.zeros_like(graph.weight)
+        else:
+            by_weight = self._laplacian.resistances(self._weights.covariance).mul_(weight[:, None])
+        self._add_bilinear_slopes(by_weight, left.mT, right.mT)
+
+        outputs, slopes = [graph.weight], [by_weight]
+        if self._features.rank:
+            outputs += [self._leaves["features.values"], self._leaves["features.covariance"]]
+            slopes += feature_gradients(self._features, self._weights, weight, left, right)
+        wanted = [self._leaves[name] for name in needed]
+        found = torch.autograd.grad(outputs, wanted, slopes, True, allow_unused=True)
+        return {name: each for name, each in zip(needed, found, strict=True) if each is not None}
+
+    def _add_bilinear_slopes(self, by_weight: Tensor, left: Tensor, right: Tensor) -> None:
+        """Add the derivative of ``sum_c left[c] S right[c]`` by each weight in ``S``."""
+        count = by_weight.size(1) - 2 * self._features.columns[0].numel()
         # An edge is shared by the observations between its ends, so each vector enters by its sums.
         sums = [torch.nn.functional.pad(rows, (1, 0)).cumsum(2) for rows in (left, right)]
-        step = host.chunk(left)
-        table = (
-            t[:, None, : self._ordinary].split(step, 2) for t in (graph.head, graph.tail, by_weight)
-        )
-        for *ends, out in zip(*table, strict=True):
+        fields = self._graph.head, self._graph.tail, by_weight
+        chunks = (field[:, None, :count].split(chunk_size(left), 2) for field in fields)
+        for *ends, out in zip(*chunks, strict=True):
             head, tail = (end.long().expand(-1, left.size(1), -1) for end in ends)
             u, v = (each.gather(2, tail).sub_(each.gather(2, head)) for each in sums)
             out += u.mul_(v).sum(1, keepdim=True)
 
-        outputs, slopes = [graph.weight], [by_weight]
-        if features.rank:
-            loads = [features.contract(rows.mT) for rows in (left, right)]
-            by_covariance = loads[0] @ loads[1].mT
-            if with_logdet:
-                by_covariance.addcmul_(self._weights.logdet_gradient(), weight[..., None])
-            by_left, by_right = (
-                (features.pick(features.covariance @ load) * rows.mT.unsqueeze(-2)).sum(-1)
-                for load, rows in zip(loads, (right, left), strict=True)
-            )
-            outputs += self._leaves[1:3]
-            slopes += [by_left + by_right, by_covariance]
-        wanted = [leaf for leaf, is_needed in zip(self._leaves, needed, strict=True) if is_needed]
-        found = iter(torch.autograd.grad(outputs, wanted, slopes, True, allow_unused=True))
-        return [next(found) if is_needed else None for is_needed in needed]
+    @cached_property
+    def can_invert_selectively(self) -> bool:
+        return are_variances_accurate(self._covariance.terms, self._features, self._noise)
 
-    def variances(self, queries: Tensor, features: Features, term: int | None) -> Tensor:
-        """Return posterior variances at sorted queries, of the sum or of one term."""
-        features = features._replace(covariance=self._weights.covariance)
-        return posterior_variances(self._structure, self._noise, queries, features, term)
+    def selected_variances(self, points: Covariance, term: int | None) -> Tensor:
+        features, own = points.features, self._features
+        if features is None:  # One term was asked for, or there are no features.
+            zeros = own.values.new_zeros(*points.terms[0].x.shape, own.width)
+            features = Features(zeros.long(), zeros, own.covariance)
+        features = replace(features, covariance=self._weights.covariance)
+        if not points.terms:
+            return features.variances(features.covariance)
+        return posterior_variances(self._covariance, points.terms[0].x, features, term)

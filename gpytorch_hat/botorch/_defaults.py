@@ -10,7 +10,7 @@ from gpytorch.module import Module
 from gpytorch.priors import NormalPrior
 from torch import Tensor
 
-from .._kernels.bounded import BoundedKernel, Extent
+from .._kernels.compact import CompactKernel, Extent
 from .._kernels.constraints import LogInterval
 from .._kernels.hat import HatKernel
 from .._kernels.rounded import RoundedHatKernel
@@ -18,7 +18,7 @@ from .._kernels.rounded import RoundedHatKernel
 _LEAST_SPAN = 0.01  # Inputs that span less of the unit cube are in a unit of their own.
 
 
-class _InCube(BoundedKernel):
+class _InCube(CompactKernel):
     """Bounds its lengthscales for a search of the unit cube, if the inputs lie in it."""
 
     def _gap_points(self, x: Tensor) -> Tensor:

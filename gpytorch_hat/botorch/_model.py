@@ -20,9 +20,9 @@ from gpytorch.means import Mean
 from gpytorch.mlls import ExactMarginalLogLikelihood, MarginalLogLikelihood
 from torch import Tensor
 
-from .._exact_gp import exact_prior, posterior, predicts_exactly
+from .._exact_gp import exact_posterior, exact_prior, predicts_exactly
 from .._fitting.fit import fit
-from .._kernels.bounded import BoundedKernel
+from .._kernels.compact import CompactKernel
 from .._kernels.hat import HatKernel
 from ._defaults import default_kernel, default_likelihood
 
@@ -94,14 +94,14 @@ class HatSingleTaskGP(SingleTaskGP):
         }
 
     @property
-    def _own_kernel(self) -> BoundedKernel | None:
+    def _own_kernel(self) -> CompactKernel | None:
         """The unscaled kernel, unless it is the user's."""
         is_own = hasattr(self.covar_module, "raw_outputscale_prior")
         return self.covar_module.base_kernel if is_own else None
 
     def __call__(self, *inputs: Tensor, **kwargs: Any) -> MultivariateNormal:
         if predicts_exactly(self):
-            return posterior(self, *inputs)
+            return exact_posterior(self, *inputs)
         return super().__call__(*inputs, **kwargs)
 
     def forward(self, x: Tensor) -> MultivariateNormal:

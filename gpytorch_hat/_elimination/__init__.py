@@ -1,0 +1,1 @@
+"""Multifrontal Cholesky factorisation of graph Laplacians. Importing it imports Numba."""

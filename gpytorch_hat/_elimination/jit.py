@@ -1,0 +1,68 @@
+"""How routines are compiled and run."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from .simd import LANES
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.integer[Any]]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Result = TypeVar("_Result")
+
+# Routines write into arrays that the caller allocates. NumPy asks for huge pages where
+# Numba does not, and without Numba's runtime (`_nrt`) a call counts no references.
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+
+# Numba keys its cache on a routine's name and own file, but routines inline code from this folder.
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_VERSION = hashlib.sha256(_SOURCES).hexdigest()[:12]
+
+
+def routine(function: _Function) -> _Function:
+    """Compile a function that Python calls: cached on disk, and free of the GIL."""
+    if numba.config.DISABLE_JIT:
+        raise NotImplementedError(
+            "NUMBA_DISABLE_JIT is not supported: the sparse solvers use vector instructions that "
+            "exist only in compiled code. Unset it."
+        )
+    function.__qualname__ += f"_{_VERSION}"
+    compiled = numba.njit(nogil=True, **_OPTIONS)(function)
+    with contextlib.suppress(RuntimeError):  # Nowhere is writable, so each process compiles.
+        compiled.enable_caching()
+    return cast(_Function, compiled)
+
+
+def subroutine(function: _Function) -> _Function:
+    """Compile a function that only compiled code calls."""
+    options = {"no_cpython_wrapper": True, "forceinline": True, **_OPTIONS}
+    return cast(_Function, numba.njit(**options)(function))
+
+
+def in_threads(function: Callable[..., _Result], threads: int, *arguments: Any) -> list[_Result]:
+    """Map a function that spends its time in routines over sequences of arguments."""
+    if min(threads, len(arguments[0])) <= 1:
+        return list(map(function, *arguments))
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(function, *arguments))
+
+
+def each_member(function: Callable[..., _Result], *arguments: Any) -> list[_Result]:
+    """Map a function over the members of a batch, on as many threads as torch may use."""
+    return in_threads(function, torch.get_num_threads(), *arguments)
+
+
+def aligned(length: int) -> Floats:
+    """Allocate an array that starts on a cache line."""
+    raw = np.empty(length + LANES)
+    return raw[-(raw.ctypes.data // raw.itemsize) % LANES :][:length]

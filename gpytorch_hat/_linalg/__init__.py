@@ -1,1 +1,0 @@
-"""Tensor routines: the values of the kernels, and their products and draws in linear time."""

@@ -1,0 +1,169 @@
+"""The package on an accelerator: CUDA if there is one, and otherwise a simulated device.
+
+The simulation replaces torch's accelerator for good, so these have a command of their own.
+"""
+
+import copy
+
+import pytest
+import remote
+import torch
+from gpytorch.kernels import LinearKernel, ScaleKernel
+from helpers import (
+    LAYOUTS,
+    Tutorial,
+    Twin,
+    assert_close,
+    formula,
+    layout,
+    log_likelihood,
+    make,
+    wave,
+)
+from released import MODELS, load, predict
+
+from gpytorch_hat import (
+    DeformationMonitor,
+    HatGP,
+    HatKernel,
+    PeriodicHatKernel,
+    SumKernel,
+    WienerKernel,
+    average,
+    components,
+    deformation,
+    fit,
+    lengthscale_bound,
+    lml_profile,
+)
+
+
+@pytest.fixture
+def device():
+    if torch.cuda.is_available():
+        yield torch.device("cuda")
+    else:
+        with remote.Traffic():
+            yield remote.device()
+
+
+def assert_matches_twin_on(device, model, queries, tolerance=1e-8):
+    twin, moved = Twin(model, formula(model.covar_module)), copy.deepcopy(model).to(device)
+    expected, value = twin.log_likelihood(), log_likelihood(moved)
+    mean, covariance = twin.posterior(queries)
+    slopes = torch.autograd.grad(value.sum(), list(moved.parameters()))
+    with torch.no_grad():
+        posterior = moved.eval()(queries.to(device))
+        found = [value, *slopes, posterior.mean, posterior.variance, posterior.covariance_matrix]
+        assert {each.device.type for each in (*found, posterior.sample())} == {device.type}
+    slopes = torch.autograd.grad(expected.sum(), list(model.parameters()))
+    wanted = [expected, *slopes, mean, covariance.diagonal(0, -2, -1), covariance]
+    assert_close([each.cpu() for each in found], wanted, tolerance)
+
+
+@pytest.mark.parametrize("lengthscale", [0.4, 7.0007, 90.009, 2e4])
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_layouts(device, name, lengthscale):
+    x = layout(name, 500)
+    assert_matches_twin_on(device, make(x, wave(x), lengthscale), torch.cat([x[:20], x[:20] + 0.3]))
+
+
+def test_a_small_problem_and_float32(device):
+    for n in (40, 700):
+        x = layout("unsorted", n).float()
+        assert_matches_twin_on(device, make(x, wave(x), 3.0, noise=0.01), x[:30] + 0.3, 2e-4)
+
+
+def test_a_batch_of_sums(device):
+    x, batch = (
+        torch.stack([layout(name, 400) for name in ("unsorted", "bursty")]),
+        {"batch_shape": torch.Size([2])},
+    )
+    terms = [
+        HatKernel(**batch),
+        HatKernel(**batch),
+        WienerKernel(100.0),
+        PeriodicHatKernel(24, knots=12),
+    ]
+    terms[0].lengthscale, terms[1].lengthscale = (
+        torch.tensor([95.1, 200.3]),
+        torch.tensor([310.2, 99.7]),
+    )
+    kernel = SumKernel(*(ScaleKernel(term, **batch) for term in terms), LinearKernel())
+    model = Tutorial(x.unsqueeze(-1), wave(x), kernel, batch=[2])
+    log_likelihood(model)
+    queries = 400 * torch.rand(2, 30, 1, dtype=torch.float64)
+    assert_matches_twin_on(device, model, queries, 1e-5)  # The linear term's prior variance is 1e5.
+
+
+def test_a_long_series_equals_the_cpu(device):
+    x = torch.cat([layout("bursty", 20_000), 20_000 + layout("random", 20_000)])
+    model = make(x, wave(x), 120.0)
+    results = []
+    for each in (model, copy.deepcopy(model).to(device)):
+        value = log_likelihood(each)
+        found = [value, *torch.autograd.grad(value, list(each.parameters()))]
+        found.append(each.eval()(each.train_inputs[0][::40] + 0.1).variance)
+        results.append([tensor.cpu() for tensor in found])
+    assert_close(*results)
+
+
+def test_fitting_and_diagnostics(device):
+    x = layout("grid", 320)[torch.randperm(320)]
+    y = wave(x) + (x * 2 * torch.pi / 8).sin()
+    y[:9] = torch.nan
+    model, moved = HatGP(x, y), HatGP(x.to(device), y.to(device))
+    expected, monitor = fit(model, "lbfgs"), DeformationMonitor(moved)
+    result = fit(moved, "lbfgs", callback=monitor)
+    assert result.log_likelihood == pytest.approx(expected.log_likelihood, abs=0.01)
+    assert result.deformation.ratio == pytest.approx(expected.deformation.ratio, abs=1e-3)
+    assert "ok" in str(result)
+    assert monitor.history
+
+    model, moved = HatGP(x[:60], y[:60], [8]), HatGP(x[:60].to(device), y[:60].to(device), [8])
+    for function in (
+        lambda each: components(each, [1.5, 2.5]).terms[1].variance,
+        lambda each: (
+            lml_profile(each, [3.0, 9.0], kernel=each.covar_module.kernels[0].base_kernel).total
+        ),
+        lambda each: average(each, samples=1)([1.5]).mean,
+    ):
+        assert_close(function(moved).cpu(), function(model), 1e-6)
+
+
+def test_the_scan(device):
+    x = layout("random", 50)
+    y = wave(x)
+    results = [fit(HatGP(x, y).to(place)).log_likelihood for place in ("cpu", device)]
+    assert results[0] == pytest.approx(results[1], abs=0.01)
+
+
+def test_several_dimensions(device):
+    x = torch.rand(40, 3, dtype=torch.float64)
+    assert_close(lengthscale_bound(x.to(device)).cpu(), lengthscale_bound(x))
+    model = Tutorial(x, wave(9 * x.sum(-1)), ScaleKernel(HatKernel(ard_num_dims=3)))
+    expected = deformation(model).ratio
+    assert deformation(model.to(device)).ratio == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_saved_models_cross_devices(device, name):
+    (model, _), fresh = load(name), MODELS[name]()
+    expected = predict(load(name)[0])
+    assert_close(predict(model.to(device)).cpu(), expected, 1e-7)
+    fresh.load_state_dict(model.state_dict())
+    assert_close(predict(fresh), expected, 1e-7)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="counts on the simulated device")
+def test_only_the_plans_integers_go_to_the_host():
+    x = layout("unsorted", 3000)
+    with remote.Traffic() as traffic:
+        model = Tutorial(x, wave(x)).to(remote.device())
+        deformation(model)
+        log_likelihood(model).backward()
+        before = traffic.waits
+        log_likelihood(model).backward()
+        assert traffic.waits - before <= 20
+        fit(model, "lbfgs", callback=lambda model: True)
+    assert {dtype for dtype, count in traffic.to_host if count > 20} == {torch.int32}

@@ -1,0 +1,161 @@
+"""Every solver against a dense matrix, through the one interface that they share."""
+
+import pytest
+import torch
+from gpytorch.kernels import InducingPointKernel, RBFKernel
+from gpytorch.likelihoods import GaussianLikelihood
+from helpers import (
+    LAYOUTS,
+    Tutorial,
+    assert_close,
+    assert_matches_twin,
+    forced_solver,
+    layout,
+    make,
+    wave,
+)
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpytorch_hat import HatGP, HatKernel, SumKernel, WienerKernel, solver
+from gpytorch_hat._solvers.choose import factorize
+from gpytorch_hat._solvers.covariance import Covariance, DenseTerm, Features, HatTerm, WienerTerm
+from gpytorch_hat._solvers.factor import Queries
+
+# The sums that each solver takes.
+CASES = [
+    *((name, "hat") for name in ("dense", "band", "graph")),
+    *(("graph", kinds) for kinds in ("hat hat", "wiener hat", "hat features", "features")),
+]
+
+
+def describe(kinds, x, length):
+    """Return a random covariance without noise, for ``(members, n)`` inputs."""
+    members, n = x.shape
+
+    def positive(*shape):
+        return 0.5 + torch.rand(members, *shape, dtype=torch.float64)
+
+    terms = [
+        HatTerm(x, length * positive(), positive())
+        if kind == "hat"
+        else WienerTerm(x, x.mean(-1), positive() / n)
+        for kind in kinds.split()
+        if kind != "features"
+    ]
+    root = positive(5, 5)
+    features = Features(torch.randint(5, (members, n, 2)), positive(n, 2), root @ root.mT / 5)
+    return Covariance(tuple(terms), features if "features" in kinds else None)
+
+
+def matrix(covariance):
+    """Write a covariance out from the definitions of its terms."""
+    total = 0 if covariance.noise is None else torch.diag_embed(covariance.noise)
+    for term in covariance.terms:
+        apart = (term.x.unsqueeze(-1) - term.x.unsqueeze(-2)).abs()
+        if isinstance(term, HatTerm):
+            values = torch.relu(1 - apart / term.lengthscale[:, None, None])
+        else:
+            away = (term.x - term.origin[:, None]).abs()
+            values = (away.unsqueeze(-1) + away.unsqueeze(-2) - apart) / 2
+        total = total + term.scale[:, None, None] * values
+    if features := covariance.features:
+        u = (torch.nn.functional.one_hot(features.columns, 5) * features.values[..., None]).sum(-2)
+        total = total + u @ features.covariance @ u.mT
+    return total
+
+
+def rows(covariance, chosen):
+    tensors = covariance.tensors().items()
+    return covariance.with_tensors({k: t[:, chosen] for k, t in tensors if covariance.is_by_row(k)})
+
+
+@pytest.mark.parametrize(("name", "kinds"), CASES)
+@given(
+    shape=st.sampled_from([each for each in LAYOUTS if each not in ("unix", "repeated")]),
+    n=st.integers(2, 150),
+    members=st.integers(1, 3),
+    log_length=st.floats(-1, 3),
+    seed=st.integers(0, 1000),
+)
+def test_a_factor_equals_the_dense_matrix(name, kinds, shape, n, members, log_length, seed):
+    torch.manual_seed(seed)
+    x = torch.stack([layout(shape, n + 20)[torch.randperm(n + 20)] for _ in range(members)])
+    joint = describe(kinds, x, 10**log_length)
+    prior, points, whole = rows(joint, slice(n)), rows(joint, slice(n, None)), matrix(joint)
+    noise = 0.05 + torch.rand(members, n, dtype=torch.float64)
+    covariance = Covariance(prior.terms, prior.features, noise)
+    if name == "dense":
+        covariance = Covariance((DenseTerm(matrix(covariance)),))
+    factor = factorize(covariance, [name])
+
+    tensors = covariance.tensors().items()
+    leaves = {k: t.clone().requires_grad_() for k, t in tensors if t.is_floating_point()}
+    dense = leaves.get("terms.0.matrix")
+    dense = matrix(covariance.with_tensors(leaves)) if dense is None else dense
+    inverse, cross = dense.detach().inverse(), whole[:, :n, n:]
+    left, right = torch.randn(2, members, n, 2, dtype=torch.float64)
+    weight = torch.randn(members, dtype=torch.float64)
+    total = (weight * dense.logdet()).sum() + (left * (dense @ right)).sum()
+    expected = dict(zip(leaves, torch.autograd.grad(total, list(leaves.values())), strict=True))
+    found = factor.gradients(weight, left, right, list(leaves))
+    if "features.covariance" in found:  # Only its symmetric part has a meaning.
+        for each in (found, expected):
+            each["features.covariance"] = (
+                each["features.covariance"] + each["features.covariance"].mT
+            )
+    variances = whole.diagonal(0, 1, 2)[:, n:]
+    queries = Queries(variances, lambda chosen: cross[..., chosen], lambda: points)
+
+    assert factor.name == name
+    assert_close(factor.logdet, dense.logdet())
+    assert_close(factor.solve(left), inverse @ left)
+    assert_close({key: found[key] for key in expected}, expected, 1e-7)
+    assert_close(factor.inverse_diagonal(), inverse.diagonal(0, 1, 2))
+    assert_close(factor.variances(queries), variances - (cross * (inverse @ cross)).sum(1))
+
+
+@pytest.mark.parametrize("lengthscale", [3.0003, 80.008])
+@pytest.mark.parametrize("name", ["dense", "band", "graph"])
+def test_a_model_on_each_solver(name, lengthscale):
+    x = layout("unsorted", 350)
+    model = make(x, wave(x), lengthscale)
+    with forced_solver(name):
+        assert solver(model) == name
+        assert_matches_twin(model, x[:40] + 0.3)
+
+
+def test_a_solver_cannot_be_forced_on_what_it_does_not_take():
+    x = layout("grid", 20)
+    with forced_solver("band"), pytest.raises(ValueError, match="band solver cannot"):
+        solver(Tutorial(x, x, SumKernel(HatKernel(), WienerKernel())))
+
+
+def test_a_model_names_the_solver_that_it_gets():
+    x = layout("grid", 1000)
+    low_rank = InducingPointKernel(RBFKernel(), x[::100], GaussianLikelihood())
+    assert solver(make(x[:300], x[:300], 3.0)) == solver(Tutorial(x, x, RBFKernel())) == "dense"
+    assert solver(make(x, x, 3.0)) == "band"
+    assert solver(make(x, x, 300.0)) == solver(HatGP(x, x, [24])) == "graph"
+    assert solver(Tutorial(x, x, low_rank)) == "gpytorch"
+
+
+@pytest.mark.parametrize(("name", "length"), [("band", 5.0), ("graph", 5.0), ("graph", 1e6)])
+def test_a_long_series_solves_its_own_equations_on_any_number_of_threads(name, length):
+    """Too large for a twin. The band shares members among threads, and the graph subtrees too."""
+    x = torch.stack([layout("unsorted", 30_000) for _ in range(2 if name == "band" else 1)])
+    y, ones = wave(x).unsqueeze(-1), torch.ones(len(x), dtype=torch.float64)
+    covariance = Covariance((HatTerm(x, length * ones, ones),), None, torch.full_like(x, 0.1))
+    threads, results = torch.get_num_threads(), []
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            factor = factorize(covariance, [name])
+            weights = factor.solve(y)
+            results.append(factor.gradients(ones, weights, weights, list(covariance.tensors())))
+    finally:
+        torch.set_num_threads(threads)
+    assert_close(*results, tolerance=1e-12)
+    kernel = HatKernel().double().eval()
+    kernel.lengthscale = length
+    assert_close(kernel(x.unsqueeze(-1)).evaluate_kernel() @ weights + 0.1 * weights, y)
