@@ -162,3 +162,17 @@ def from_order(values: Tensor, order: Tensor | None) -> Tensor:
     if order is None:
         return values
     return torch.empty_like(values).scatter_(1, whole_rows(order, values), values)
+
+
+def hat_values(x1: Tensor, x2: Tensor, lengthscale: Tensor) -> Tensor:
+    """Return ``prod_k max(0, 1 - |x1_k - x2_k| / l_k)`` over the last, broadcast dimension.
+
+    Subtracting before dividing keeps Unix timestamps exact.
+    """
+    lengths = lengthscale.expand(*lengthscale.shape[:-1], x1.size(-1)).unbind(-1)
+    values = None
+    for a, b, length in zip(x1.unbind(-1), x2.unbind(-1), lengths, strict=True):
+        factor = torch.relu(1 - (a - b).abs().to(length.dtype) / length)
+        values = factor if values is None else values * factor
+    assert values is not None
+    return values

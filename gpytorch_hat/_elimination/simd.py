@@ -4,6 +4,7 @@ Most rows in the solver hold 10 to 50 numbers: too few for a BLAS call or for LL
 automatic vectorisation to pay off. Padded to whole vectors they need no remainder loop.
 """
 
+import math
 from typing import Any
 
 from llvmlite import ir
@@ -14,6 +15,7 @@ from numba.extending import intrinsic, models, register_model
 LANES = 8
 
 _DOUBLES = ir.VectorType(ir.DoubleType(), LANES)
+_LOG_2 = 0.693147180369123816490, 1.90821492927058770002e-10  # In two parts; the first is short.
 
 
 class _Vector(types.Type):
@@ -115,3 +117,30 @@ def total(typing: Any, value: Any) -> Any:
         return builder.call(reduce, [double(-0.0), args[0]], fastmath=["reassoc"])
 
     return types.float64(_vector), emit
+
+
+@intrinsic
+def decay(typing: Any, value: Any) -> Any:
+    """Return ``exp(-value)`` for lanes that are not negative; it stops falling at 1e-304."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def lanes(number: float) -> Any:
+            return _DOUBLES([number] * LANES)
+
+        def multiply_add(a: Any, b: Any, c: Any) -> Any:
+            return builder.fadd(builder.fmul(a, b, flags=["contract"]), c, flags=["contract"])
+
+        limit = lanes(700.0)
+        x = builder.fneg(builder.select(builder.fcmp_ordered(">", args[0], limit), limit, args[0]))
+        # With x = k log 2 + r, adding this leaves the whole number k in the lowest bits.
+        shifted = multiply_add(x, lanes(1 / math.log(2)), lanes(1.5 * 2**52))
+        k = builder.fsub(shifted, lanes(1.5 * 2**52))
+        r = multiply_add(k, lanes(-_LOG_2[1]), multiply_add(k, lanes(-_LOG_2[0]), x))
+        series = lanes(1 / math.factorial(12))
+        for order in range(11, -1, -1):
+            series = multiply_add(series, r, lanes(1 / math.factorial(order)))
+        words = ir.VectorType(ir.IntType(64), LANES)
+        exponent = builder.shl(builder.bitcast(shifted, words), words([52] * LANES))
+        return builder.bitcast(builder.add(builder.bitcast(series, words), exponent), _DOUBLES)
+
+    return _vector(_vector), emit

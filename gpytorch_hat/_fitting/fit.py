@@ -20,6 +20,7 @@ from .._training_data import likelihood_terms, observed_rows, require_exact_gp
 from .lengthscales import Lengthscale, bind_kernels, free_lengthscales
 from .objective import Objective
 from .search import FineSeasons, Method, Search
+from .tapers import start_in_range, tapered_lengthscales
 
 _BINDS = (
     0.01  # The distance from a bound, in log lengthscale, that degrees_of_freedom as being on it.
@@ -114,7 +115,10 @@ def fit(
         ):
             kernels = bind_kernels(model)
             objective = Objective(model, bar.update)
-            lengthscales = free_lengthscales(kernels, objective)
+            tapered = tapered_lengthscales(model, objective.coordinates)
+            start = start_in_range(tapered, objective.best_point)
+            objective.best_point = objective.coordinates.clip(start)
+            lengthscales = free_lengthscales(kernels, objective, tapered)
             stopped = _search(model, objective, lengthscales, method, callback, bar)
             with torch.no_grad():
                 log_likelihood = float(sum(term.sum() for term in likelihood_terms(model)))

@@ -1,6 +1,7 @@
 """The bounded lengthscales of a model: the range to search for each, and where in it to look."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from .._kernels.sum import evaluate
 from .._tensors import sorting
 from .._training_data import prior
 from .objective import Objective
+from .tapers import Tapered, followers
 
 _MOST_CELLS = 8  # Grid cells for each observation, however sparse the series.
 
@@ -68,13 +70,17 @@ class MeasuredKernel(NamedTuple):
 class Lengthscale(NamedTuple):
     """A column of the coordinates, with each series' range in logarithms.
 
-    The range ends at ``high``, and would end at ``usual_high`` but for stray inputs.
+    The range ends at ``high``, and would end at ``usual_high`` but for stray inputs. If the cost
+    grows with the square of the lengthscale, ``spacing`` is the mean gap between the inputs. The
+    ``followers`` are columns that a scan moves along, each with its distance.
     """
 
     column: int
     low: np.ndarray
     high: np.ndarray
     usual_high: np.ndarray
+    spacing: np.ndarray | None
+    followers: dict[int, float]
     lags: list[Lags]
 
 
@@ -104,7 +110,9 @@ def bind_kernels(model: ExactGP) -> list[MeasuredKernel]:
     return bounds
 
 
-def free_lengthscales(bounds: list[MeasuredKernel], objective: Objective) -> list[Lengthscale]:
+def free_lengthscales(
+    bounds: list[MeasuredKernel], objective: Objective, tapered: Sequence[Tapered] = ()
+) -> list[Lengthscale]:
     """List the lengthscales to search, from the bound to a little past the span of the inputs."""
     coordinates, targets = objective.coordinates, objective.targets
     found = []
@@ -132,5 +140,7 @@ def free_lengthscales(bounds: list[MeasuredKernel], objective: Objective) -> lis
                 np.clip(np.log(end * (2 if x.size(-1) == 1 else 20)), low + 1, upper)
                 for end in (span[:, k], length)
             )
-            found.append(Lengthscale(column, low, high, usual_high, lags))
+            spacing = length / x.size(-2) if objective.has_compact_terms else None
+            tied = followers(tapered, kernel, x[..., k : k + 1])
+            found.append(Lengthscale(column, low, high, usual_high, spacing, tied, lags))
     return found

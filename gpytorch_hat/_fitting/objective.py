@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,9 @@ from gpytorch.models import ExactGP
 from torch import Tensor
 
 from .._errors import BAD_HYPERPARAMETERS
+from .._kernels.sum import evaluate
+from .._operators.exact import ExactLinearOperator
+from .._solvers.covariance import CompactTerm
 from .._training_data import likelihood_terms, prior, spread
 
 _VARIANCES = ("raw_outputscale", "raw_variance", "raw_noise", "raw_task_noises")
@@ -146,6 +150,16 @@ class Objective:
         self.spread = spread(self.targets).numpy(force=True)
         self.best_point = self.coordinates.clip(self.coordinates.read())
         self.best_value = np.full(rows, -np.inf)
+
+    @cached_property
+    def has_compact_terms(self) -> bool:
+        """Whether the covariance has compact terms other than hats of one column."""
+        with torch.no_grad():
+            covariance = evaluate(prior(self._model).lazy_covariance_matrix)
+            described = (
+                covariance.describe() if isinstance(covariance, ExactLinearOperator) else None
+            )
+        return any(isinstance(term, CompactTerm) for term in (described.terms if described else ()))
 
     def __call__(self, point: np.ndarray, with_data_fit: bool = False) -> Evaluation:
         """Evaluate at the nearest feasible point. Where that fails, the value is ``-inf``."""

@@ -94,6 +94,7 @@ def lbfgs(
     sizes: np.ndarray,
     evaluations: int,
     on_step: Callable[[], None] = lambda: None,
+    ceiling: np.ndarray | float = np.inf,
 ) -> None:
     """Climb from ``start`` by L-BFGS-B. Coordinates whose size is zero stay where they are."""
     coordinates, free = objective.coordinates, sizes > 0
@@ -123,7 +124,7 @@ def lbfgs(
     reach = np.where(coordinates.is_mean, np.inf, _REACH)
     low, high = (
         np.maximum(coordinates.lower - start, -reach),
-        np.minimum(coordinates.upper - start, reach),
+        np.minimum(np.minimum(coordinates.upper, ceiling) - start, reach),
     )
     if free.any():
         minimize(

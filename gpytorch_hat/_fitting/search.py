@@ -1,14 +1,14 @@
 """The order in which ``fit`` scans and climbs, and the scan of one lengthscale with many peaks."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Literal
 
 import numpy as np
 from gpytorch.models import ExactGP
 
 from .._kernels.periodic import PeriodicHatKernel
-from .lengthscales import Lags, Lengthscale
+from .lengthscales import Lengthscale
 from .objective import Objective
 from .optimizers import Step, adam, initial_variances, lbfgs, mackay_update, step_sizes
 
@@ -20,6 +20,7 @@ _SHORT_SERIES = 1000  # Up to here, a finer scan still takes only a second or tw
 _POLISHED = 3
 _HOPELESS = 20.0  # Nats behind the best from which a peak is not worth polishing.
 _FEW_VARIANCES = 2  # More compete for the same observations, and need L-BFGS to sort them out.
+_MOST_GROWTH = 0.7  # Of the logarithm of a costly lengthscale, in one climb.
 _ADAM_STEPS = 200
 
 
@@ -29,17 +30,18 @@ class Scan:
     All series of a batch advance together, each with candidates of its own.
     """
 
-    def __init__(self, objective: Objective, column: int, lags: Sequence[Lags] = ()) -> None:
-        self._objective, self._column, self._lags = objective, column, lags
+    def __init__(self, objective: Objective, length: Lengthscale) -> None:
+        self._objective, self._length, self._column = objective, length, length.column
         self._rows = np.arange(objective.coordinates.rows)
         self._steps: list[Step] = []
         self.width = np.zeros(len(self._rows))  # The resolution reached, in log lengthscale.
 
-    def run(self, start: Step, length: Lengthscale, cells: int, affordable: np.ndarray) -> None:
+    def run(self, start: Step, cells: int, affordable: np.ndarray) -> None:
         """Cover the usual range with ``cells`` and any more as finely, then zoom in on the best.
 
         Beyond ``affordable``, the scan goes on only while its latest candidates are the best.
         """
+        length = self._length
         low, high = length.low, length.high
         self._steps, self.width = [start], (np.minimum(length.usual_high, affordable) - low) / cells
         step = self._try(start.restart, low, snap=False)
@@ -47,8 +49,8 @@ class Scan:
             centre = low + (cell + 0.5) * self.width
             is_due = centre < high
             if np.any(centre > affordable):
-                scanned = self._steps[1:]
-                best = np.stack([each.score for each in scanned]).argmax(0)
+                scores = np.stack([each.score for each in self._steps[1:]])
+                best = (scores >= scores.max(0) - 1).argmax(0)  # The first within a nat.
                 is_due &= centre < np.maximum(affordable, low + best * self.width + _LOOK_AHEAD)
             if not is_due.any():
                 break
@@ -75,9 +77,11 @@ class Scan:
     def _try(self, point: np.ndarray, centre: np.ndarray, snap: bool = True) -> Step:
         point = point.copy()
         point[:, self._column] = centre
-        for row, lags in enumerate(self._lags if snap else ()):
+        for row, lags in enumerate(self._length.lags if snap else ()):
             half = self.width[row] / 2
             point[row, self._column] = lags.best(centre[row] - half, centre[row] + half)
+        for column, distance in self._length.followers.items():
+            point[:, column] = point[:, self._column] + distance
         self._steps.append(mackay_update(self._objective, point))
         return self._steps[-1]
 
@@ -103,8 +107,8 @@ Method = Literal["scan", "lbfgs", "adam"]
 _CELLS_SHORT, _CELLS_LONG = 128, 48  # For the only lengthscale of a short or a long series.
 _CELLS_SHARED, _FEWEST_CELLS = 64, 12  # For several together, and at least for each.
 _FINE_KNOTS, _COARSE_KNOTS = 200, 168
-# A solve costs about n times the square of the samples that the second-longest hat spans. These
-# allow any length at 2,000 observations, and fall smoothly to 32 samples at about 22,000.
+# A solve costs about n times the square of the samples that a product, or the second-longest hat,
+# spans. These allow any length at 2,000 observations, and fall smoothly to 32 samples at 22,000.
 _SHORT_HAT, _SECOND_HAT_BUDGET = 32, 1.6e10
 
 
@@ -159,9 +163,9 @@ class Search:
             self._climb(leaders[0], 30, hold_lengthscales=True)
             leaders = [self._best()]
         for k, length in enumerate(self._lengthscales):
-            scan = Scan(objective, length.column, length.lags)
+            scan = Scan(objective, length)
             affordable = self._affordable(length, leaders[0].point)
-            scan.run(leaders[0], length, self._cells(length), affordable)
+            scan.run(leaders[0], self._cells(length), affordable)
             leaders, self._widths[:, k] = scan.leaders(_POLISHED), scan.width
         for leader in leaders:
             if leader is leaders[0] or np.any(
@@ -173,17 +177,19 @@ class Search:
     def _affordable(self, length: Lengthscale, point: np.ndarray) -> np.ndarray:
         """Return the log lengthscale up to which a scan tries every cell.
 
-        That is all of its range, unless another hat is long already.
+        That is all of its range for a plain hat, unless another is long already.
         """
+        rows = self._objective.targets.size(-1)
+        samples = max(_SHORT_HAT, _SECOND_HAT_BUDGET / rows**2)
         others = [each.column for each in self._lengthscales if each.lags and each is not length]
-        if not length.lags or not others:
+        if length.spacing is not None and samples < rows:
+            limit = np.log(samples * length.spacing)
+        elif length.lags and others:
+            limit = np.log([samples * lags.spacing for lags in length.lags])
+            limit = np.where(point[:, others].max(-1) > limit, limit, np.inf)
+        else:
             return length.high
-        samples = max(_SHORT_HAT, _SECOND_HAT_BUDGET / self._objective.targets.size(-1) ** 2)
-        limit = np.log([samples * lags.spacing for lags in length.lags])
-        limit = np.where(
-            point[:, others].max(-1) > limit, np.maximum(limit, length.low + 1), np.inf
-        )
-        return np.minimum(length.high, limit)
+        return np.minimum(length.high, np.maximum(limit, length.low + 1))
 
     def _cells(self, length: Lengthscale) -> int:
         hats = sum(bool(other.lags) for other in self._lengthscales)
@@ -197,7 +203,14 @@ class Search:
         sizes = step_sizes(objective, origin)
         sizes[:, self._columns] = 0 if hold_lengthscales else self._widths
         start = np.where(objective.coordinates.is_noise, origin.point, origin.restart)
-        lbfgs(objective, start, sizes, evaluations, self._on_step)
+        # One long step of a line search could make a sparse product dense.
+        ceiling = np.full_like(start, np.inf)
+        for length in self._lengthscales:
+            if length.spacing is not None:
+                limit = self._affordable(length, start)
+                grown = np.maximum(limit, start[:, length.column] + _MOST_GROWTH)
+                ceiling[:, length.column] = np.where(grown < length.high, grown, np.inf)
+        lbfgs(objective, start, sizes, evaluations, self._on_step, ceiling)
 
     def _best(self) -> Step:
         return mackay_update(self._objective, self._objective.best_point)

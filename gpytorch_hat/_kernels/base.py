@@ -5,7 +5,7 @@ from abc import abstractmethod
 from typing import Any, ClassVar, Self
 
 import torch
-from gpytorch.kernels import AdditiveKernel, Kernel, ScaleKernel
+from gpytorch.kernels import AdditiveKernel, Kernel, ProductKernel, ScaleKernel
 from gpytorch.lazy import LazyEvaluatedKernelTensor
 from linear_operator.operators import DiagLinearOperator, LinearOperator, to_linear_operator
 from torch import Tensor
@@ -97,6 +97,14 @@ class ExactKernel(Kernel):
         from .sum import SumKernel  # It is an `ExactKernel` itself.
 
         return SumKernel(self, *(other.kernels if isinstance(other, AdditiveKernel) else [other]))
+
+    def __mul__(self, other: Kernel) -> Kernel:
+        from .sum import ExactProductKernel
+
+        sides = (
+            each.kernels if isinstance(each, ProductKernel) else [each] for each in (self, other)
+        )
+        return ExactProductKernel(*(factor for side in sides for factor in side))
 
     def structure(self) -> dict[str, Any]:
         """Return the arguments that define the function, beyond its parameters."""

@@ -19,6 +19,7 @@ from .constraints import GapInterval, clears
 from .gap_bounds import Rule, as_inputs, check_rule, column_bounds, lengthscale_bound
 
 _LARGEST_POOL = 2**21  # Rows; more are thinned.
+_FIRST_WINDOW = 300  # The rows that a first lengthscale spans in each of several columns.
 _FAR_ABOVE = 10  # An untrained lengthscale this many times a corrected start begins anew.
 
 
@@ -190,7 +191,8 @@ class CompactKernel(ExactKernel):
             )
         span = (x.amax(-2) - x.amin(-2)).double()
         # In several dimensions, a start near the bound would leave most points without neighbours.
-        start = 2 * bound if x.size(-1) == 1 else torch.maximum(2 * bound, span)
+        wide = span * min(1, _FIRST_WINDOW / x.size(-2))
+        start = 2 * bound if x.size(-1) == 1 else torch.maximum(2 * bound, wide)
         return Extent(*(self._largest(values) for values in (bound, span, start)))
 
     def _largest(self, values: Tensor) -> Tensor:

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
-from .._operators.pointwise import KernelOperator, PointwiseOperator
+from .._operators.pointwise import KernelOperator, PointwiseOperator, Support
 from .._solvers.covariance import Covariance, HatTerm
 from .._tensors import (
     align,
     chunk_size,
+    hat_values,
     prefix_sums,
     put,
     random_walk,
@@ -32,7 +33,7 @@ class HatKernel(CompactKernel):
 
     An ``ExactGP`` with this kernel, scaled or not, is solved directly whatever GPyTorch's
     settings for CG and Lanczos are. In one dimension that costs about :math:`n \min(b, n / b)`
-    for :math:`b` points per lengthscale; in more, it is a dense Cholesky factorisation.
+    for :math:`b` points per lengthscale. In more, or times another kernel, it costs :math:`n b^2`.
 
     Args:
         rule: ``"connected"``, ``"covered"`` or ``"nearest"``.
@@ -59,36 +60,31 @@ class HatKernel(CompactKernel):
 
 
 class HatLinearOperator(PointwiseOperator):
-    """The product of hats; ``parameter`` is the lengthscale. Only ``d = 1`` has structure."""
+    """The product of hats; ``parameter`` is the lengthscale."""
+
+    order = 0.0
+
+    def support(self) -> Support:
+        return self._box(self.parameter)
 
     def _values(self, a: Tensor, b: Tensor, parameter: Tensor) -> Tensor:
-        return hat(a, b, parameter)
+        return hat_values(a, b, parameter)
 
     def _fast_product(self, rhs: Tensor) -> Tensor | None:
-        return hat_matmul(*self._unexpanded(), rhs) if self.x1.size(-1) == 1 else None
+        if self.x1.size(-1) > 1:
+            return super()._fast_product(rhs)
+        return hat_matmul(*self._unexpanded(), rhs)
 
     def _draws(self, count: int) -> Tensor | None:
-        return hat_draws(self.x1, self.parameter, count) if self.x1.size(-1) == 1 else None
+        if self.x1.size(-1) > 1:
+            return super()._draws(count)
+        return hat_draws(self.x1, self.parameter, count)
 
     def _describe(self) -> Covariance | None:
         if self.x1.size(-1) > 1:
-            return None
+            return super()._describe()
         term = HatTerm(self.x1[..., 0], self.parameter[..., 0, 0], self.scale[..., 0, 0])
         return Covariance((term,))
-
-
-def hat(x1: Tensor, x2: Tensor, lengthscale: Tensor) -> Tensor:
-    """Return ``prod_k max(0, 1 - |x1_k - x2_k| / l_k)`` over the last, broadcast dimension.
-
-    Subtracting before dividing keeps Unix timestamps exact.
-    """
-    lengths = lengthscale.expand(*lengthscale.shape[:-1], x1.size(-1)).unbind(-1)
-    values = None
-    for a, b, length in zip(x1.unbind(-1), x2.unbind(-1), lengths, strict=True):
-        factor = torch.relu(1 - (a - b).abs().to(length.dtype) / length)
-        values = factor if values is None else values * factor
-    assert values is not None
-    return values
 
 
 def hat_matmul(rows: Tensor, columns: Tensor, lengthscale: Tensor, rhs: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._operators.pointwise import KernelOperator, PointwiseOperator
+from .._operators.pointwise import KernelOperator, PointwiseOperator, Support
 from .compact import CompactKernel
 from .constraints import LogInterval
 
@@ -23,7 +23,7 @@ class RoundedHatKernel(CompactKernel):
 
     The ``rounding`` :math:`\rho` is learned. Near 0 this is :class:`HatKernel`, and at 1 the cubic
     B-spline. It always has two derivatives, so gradient methods converge on its posterior, where
-    the hat's kinks stall them. It is solved by a dense Cholesky factorisation.
+    the hat's kinks stall them. It costs :math:`n b^2` for :math:`b` points in a lengthscale.
 
     Args:
         **kwargs: As for :class:`HatKernel`.
@@ -60,6 +60,9 @@ class RoundedHatLinearOperator(PointwiseOperator):
 
     is_correlation = True
     copies_per_column = 13
+
+    def support(self) -> Support:
+        return self._box(self.parameter[..., :-1] * (1 + self.parameter[..., -1:]))
 
     def _values(self, a: Tensor, b: Tensor, parameter: Tensor) -> Tensor:
         lengthscale, rounding = parameter[..., :-1], parameter[..., -1:]

@@ -1,19 +1,12 @@
 """Sums that keep their terms' structure, and the evaluation of any covariance by way of them."""
 
 import functools
-import itertools
-import math
 import operator
-from collections import Counter
 from typing import Any
 
-import torch
 from gpytorch.kernels import (
     AdditiveKernel,
-    ConstantKernel,
     Kernel,
-    LinearKernel,
-    PolynomialKernel,
     ProductKernel,
     ScaleKernel,
 )
@@ -29,14 +22,14 @@ from linear_operator.operators import (
 )
 from torch import Tensor
 
-from .._operators.dense import AnyKernelOperator, active_columns, kernel_matrix
+from .._operators.dense import active_columns, kernel_matrix
 from .._operators.exact import ExactLinearOperator, as_exact
 from .._operators.pointwise import KernelOperator, PointwiseOperator, SumKernelOperator
+from .._operators.product import ProductOperator
 from .base import ExactKernel, floating, is_exact, rows_and_columns
 from .compact import CompactKernel
-from .parametric import DotLinearOperator
+from .stock import stock_operator
 
-_MOST_MONOMIALS = 200
 # Stock operators that solve by Woodbury's identity or by eigenvalues, under any settings.
 _DIRECT = (
     ExactLinearOperator,
@@ -49,10 +42,11 @@ _DIRECT = (
 class SumKernel(ExactKernel, AdditiveKernel):
     """A sum of kernels that is solved exactly, and sparsely where its terms allow.
 
-    The sparse solver takes 1-D hats and :class:`WienerKernel` on one column, with any of
-    ``ConstantKernel``, ``LinearKernel``, ``PolynomialKernel``, :class:`FeatureKernel` and
-    :class:`PeriodicHatKernel`, scaled or not, in any order. With any other term the whole sum
-    is solved by a dense Cholesky factorisation.
+    It looks through stock scales, sums and products. A term is sparse if it is compact: a hat,
+    :class:`WendlandKernel`, :class:`RoundedHatKernel`, or any kernel times one of those. With these
+    go ``ConstantKernel``, ``LinearKernel``, ``PolynomialKernel``, :class:`FeatureKernel` and
+    :class:`PeriodicHatKernel`, and with 1-D hats also :class:`WienerKernel`. With any other term
+    the whole sum is solved by a dense Cholesky factorisation.
 
     Args:
         kernels: The terms. Each keeps its own ``active_dims``, and each hat its own bound.
@@ -77,6 +71,25 @@ class SumKernel(ExactKernel, AdditiveKernel):
         return SumKernel(*(kernel.expand_batch(*sizes) for kernel in self.kernels))
 
 
+class ExactProductKernel(ExactKernel, ProductKernel):
+    """What ``HatKernel() * other`` gives: a stock product that is solved as in a ``SumKernel``."""
+
+    def observe(self, x: Tensor) -> None:
+        for kernel in self.kernels:
+            observe(kernel, *active_columns(kernel, [x]))
+
+    def operator(self, inputs: list[Tensor]) -> ProductOperator:
+        return _product(self, inputs)
+
+    def expand_batch(self, *sizes: Any) -> "ExactProductKernel":
+        return ExactProductKernel(*(kernel.expand_batch(*sizes) for kernel in self.kernels))
+
+
+def _product(kernel: ProductKernel, inputs: list[Tensor]) -> ProductOperator:
+    factors = (split_terms(part, active_columns(part, inputs)) for part in kernel.kernels)
+    return ProductOperator.of([[term for _, term in factor] for factor in factors])
+
+
 def split_terms(kernel: Kernel, inputs: list[Tensor]) -> list[tuple[Kernel, PointwiseOperator]]:
     """Return the unscaled kernel and the scaled matrix of each term, nested sums included.
 
@@ -91,9 +104,11 @@ def split_terms(kernel: Kernel, inputs: list[Tensor]) -> list[tuple[Kernel, Poin
             for part in kernel.kernels
             for term in split_terms(part, active_columns(part, inputs))
         ]
+    if type(kernel) is ProductKernel:
+        return [(kernel, _product(kernel, inputs))]
     if isinstance(kernel, ExactKernel):
         return [(kernel, term) for term in kernel.operator(inputs).terms]
-    return [(kernel, _stock_operator(kernel, [floating(x) for x in inputs]))]
+    return [(kernel, stock_operator(kernel, [floating(x) for x in inputs]))]
 
 
 def observe(kernel: Kernel, x: Tensor) -> None:
@@ -108,33 +123,6 @@ def observe(kernel: Kernel, x: Tensor) -> None:
     elif any(isinstance(module, CompactKernel) for module in kernel.modules()):
         # A user's kernel may transform its inputs, so only running it shows what its hats see.
         kernel_matrix(kernel, x, x).evaluate_kernel()
-
-
-def _stock_operator(kernel: Kernel, inputs: list[Tensor]) -> PointwiseOperator:
-    def dot(variances: Tensor, features: list[Tensor]) -> DotLinearOperator:
-        one = torch.ones(
-            1, 1, dtype=torch.result_type(variances, features[0]), device=variances.device
-        )
-        return DotLinearOperator(one, variances, *features)
-
-    if type(kernel) is ConstantKernel:
-        return dot(kernel.constant.unsqueeze(-1), [torch.ones_like(x[..., :1]) for x in inputs])
-    if type(kernel) is LinearKernel:
-        return dot(kernel.variance, inputs)
-    d = inputs[0].size(-1)
-    if type(kernel) is PolynomialKernel and math.comb(d + kernel.power, d) <= _MOST_MONOMIALS:
-        # Expand (offset + x.x')^p over the monomials of (1, x), lowest degree first.
-        monomials = list(itertools.combinations_with_replacement(range(d + 1), kernel.power))
-        variances = [_arrangements(m) * kernel.offset ** m.count(0) for m in monomials]
-        index = torch.tensor(monomials, device=inputs[0].device)
-        padded = (torch.nn.functional.pad(x, (1, 0), value=1) for x in inputs)
-        return dot(torch.stack(variances, -1), [x[..., index].prod(-1) for x in padded])
-
-    return AnyKernelOperator.of(kernel, inputs)
-
-
-def _arrangements(items: tuple[int, ...]) -> int:
-    return math.factorial(len(items)) // math.prod(map(math.factorial, Counter(items).values()))
 
 
 def evaluate(covariance: LinearOperator) -> LinearOperator:
@@ -181,6 +169,6 @@ def _evaluate_kernel(lazy: LazyEvaluatedKernelTensor) -> LinearOperator:
 def _has_exact_term(kernel: Kernel) -> bool:
     if type(kernel) is ScaleKernel:
         return _has_exact_term(kernel.base_kernel)
-    if type(kernel) is AdditiveKernel:
+    if type(kernel) in (AdditiveKernel, ProductKernel):
         return any(map(_has_exact_term, kernel.kernels))
     return isinstance(kernel, ExactKernel)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._operators.pointwise import KernelOperator, PointwiseOperator
+from .._operators.pointwise import KernelOperator, PointwiseOperator, Support
 from .compact import CompactKernel
 from .hat import HatLinearOperator
 
@@ -22,8 +22,8 @@ class WendlandKernel(CompactKernel):
         q = 2: &\quad ((s^2 + 4s + 3) r^2 + (3s + 6) r + 3) / 3 \\
         q = 3: &\quad ((s^3 + 9s^2 + 23s + 15) r^3 + (6s^2 + 36s + 45) r^2 + (15s + 45) r + 15) / 15
 
-    Its samples have :math:`q` derivatives in mean square. ``q = 0`` in one dimension is the hat
-    and has its sparse solver; every other case is solved by a dense Cholesky factorisation.
+    Its samples have :math:`q` derivatives in mean square. ``q = 0`` in one dimension is the hat;
+    every other case costs :math:`n b^2` for :math:`b` points in a lengthscale.
 
     Args:
         q: The smoothness, from 0 to 3.
@@ -48,6 +48,9 @@ class WendlandLinearOperator(PointwiseOperator):
     """Wendland's function of smoothness ``q``; ``parameter`` is the lengthscale."""
 
     copies_per_column = 8
+
+    def support(self) -> Support:
+        return self._box(self.parameter)
 
     def _values(self, a: Tensor, b: Tensor, parameter: Tensor) -> Tensor:
         q = self.options["q"]

@@ -44,11 +44,26 @@ class AnyKernelOperator(PointwiseOperator):
     def _get_indices(self, row_index: Tensor, col_index: Tensor, *batch_indices: Any) -> Tensor:
         return self.to_dense()[(*batch_indices, row_index, col_index)]
 
-    def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> Self:
-        whole = all(isinstance(index, slice) and index == slice(None) for index in batch_indices)
-        if self.options["kernel"].batch_shape and not whole:
-            raise NotImplementedError("Index the batch of the kernel, or of the dense matrix.")
-        return super()._getitem(row_index, col_index, *batch_indices)
+    def check_batch_index(self, batch_indices: tuple[Any, ...]) -> None:
+        sizes = self.options["kernel"].batch_shape
+        for size, index in zip(reversed(sizes), reversed(batch_indices), strict=False):
+            if not (isinstance(index, slice) and range(size)[index] == range(size)):
+                raise NotImplementedError("Index the batch of the kernel, or of the dense matrix.")
+
+    @property
+    def takes_batches(self) -> bool:
+        """Try it on a few inputs, since a user's kernel may have been written for one matrix."""
+        x = self.x1[..., :6, :].detach()
+        with torch.no_grad():
+            tiles = torch.stack([x[..., :2, :], x[..., -2:, :]])
+            expected = self._call(x, x)
+            try:
+                found = self._call(tiles, x.expand(2, *x.shape))
+            except (RuntimeError, IndexError, ValueError):
+                return False
+        expected = torch.stack([expected[..., :2, :], expected[..., -2:, :]])
+        tolerance = 1e-5 * expected.abs().max().item()
+        return found.shape == expected.shape and torch.allclose(found, expected, 0, tolerance)
 
     def _call(self, a: Tensor, b: Tensor, diag: bool = False) -> Tensor:
         kernel = self.options["kernel"]
@@ -60,7 +75,7 @@ class AnyKernelOperator(PointwiseOperator):
         }
         values["active_dims"] = None
         values = {f"kernel.{name}": value for name, value in values.items()}
-        return torch.func.functional_call(_Values(kernel), values, (a, b, diag))
+        return torch.func.functional_call(_Values(kernel), values, (a.to(flat), b.to(flat), diag))
 
 
 class _Values(torch.nn.Module):

@@ -2,7 +2,9 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any, Self
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import torch
 from linear_operator.operators import LinearOperator, to_linear_operator
@@ -10,14 +12,26 @@ from linear_operator.utils.errors import NanError
 from torch import Tensor
 
 from .._errors import require_finite, require_memory
-from .._solvers.choose import is_small
-from .._solvers.covariance import Covariance, add_covariances
-from .._tensors import block_size, broadcast, collapse
+from .._solvers.choose import compact_draws, is_small
+from .._solvers.compact_product import compact_product
+from .._solvers.covariance import CompactTerm, Covariance, add_covariances
+from .._tensors import block_size, broadcast, collapse, fold
 from .exact import ExactLinearOperator, same_index
 
 _SMALL_PRODUCT = 2**16  # Entries up to which a dense product is the quickest.
 _PRODUCT_COPIES = 6
-NO_STRUCTURE = "Solves are sparse only for 1-D hats and the terms of `SumKernel`."
+_FEW_ROWS = 8  # Up to here, finding the zeros of a product costs more than it saves.
+_GRADIENT_NUGGET = 1e-9
+NO_STRUCTURE = (
+    "A kernel is sparse in `SumKernel` if a hat much shorter than the data multiplies it."
+)
+
+
+class Support(NamedTuple):
+    """Where a kernel vanishes, as ``CompactTerm`` says; ``widths`` is ``(*batch, 1, d)``."""
+
+    widths: Tensor
+    groups: tuple[tuple[int, ...], ...]
 
 
 class KernelOperator(ExactLinearOperator):
@@ -71,6 +85,8 @@ class PointwiseOperator(KernelOperator):
         inputs: The rows ``(*batch, m, d)``, then the columns ``(*batch, n, d)`` if they differ.
     """
 
+    # Matern's order, if that is the kernel, or zero for a hat.
+    order: float | None = None
     is_correlation = False  # Whether `values(a, a)` is one.
     copies_per_column = 4  # Matrices that autograd keeps for each input column.
 
@@ -88,17 +104,73 @@ class PointwiseOperator(KernelOperator):
     def _values(self, a: Tensor, b: Tensor, parameter: Tensor) -> Tensor:
         """Evaluate the unscaled kernel, broadcasting over all but the last dimension."""
 
+    def support(self) -> Support | None:
+        """Say where the kernel vanishes, if it is compact."""
+        return None
+
+    def _box(self, widths: Tensor) -> Support:
+        """Return the support of a kernel that vanishes beyond a width in any one column."""
+        d = self.x1.size(-1)
+        return Support(
+            widths.detach().expand(*self.batch_shape, 1, d), tuple((k,) for k in range(d))
+        )
+
+    @property
+    def takes_batches(self) -> bool:
+        """Whether the kernel gives the same values on a batch of tiles as on all inputs at once."""
+        return True
+
     def _fast_product(self, rhs: Tensor) -> Tensor | None:
         """Multiply the unscaled matrix by ``rhs`` in linear time, if that can be done."""
-        return None
+        if self._shape[-2] <= _FEW_ROWS or not self._is_compact():
+            return None
+        _, columns, parameter = self._unexpanded()
+        shapes = (
+            each.shape[:-2]
+            for each in (columns, parameter, rhs, collapse(self.scale, self.batch_dim))
+        )
+        batch = broadcast(*shapes)
+        rows, unfold = fold(self.x1.mT, batch)  # Batches of rows share the sorted columns.
+        one = parameter.new_ones(*batch, 1, 1)
+        term = self._like(one, parameter, rows.mT, columns)._compact_term(flat=True)
+        others = replace(term, inputs=_members(columns.expand(*batch, -1, -1)))
+        product = compact_product(term, others, _members(rhs.expand(*batch, -1, -1)))
+        return unfold(product.view(*batch, *product.shape[1:]).mT).mT
 
     def _draws(self, count: int) -> Tensor | None:
         """Draw ``(*batch, n, count)`` from the unscaled kernel in linear time, if possible."""
-        return None
+        if is_small(self.size(-1)) or not self._is_compact():
+            return None
+        unscaled = self._like(torch.ones_like(self.scale), self.parameter, self.x1)
+        with torch.no_grad():
+            variances = unscaled._diagonal().reshape(-1, self.size(-1))
+            draws = compact_draws(unscaled._compact_term(flat=True), variances, count)
+        draws = draws.view(*self.batch_shape, *draws.shape[1:])
+        if not (unscaled.requires_grad and torch.is_grad_enabled()):
+            return draws
+        # To first order, draws for a matrix `K + dK` are `f + dK K^-1 f / 2`.
+        with torch.no_grad():
+            solved = (
+                unscaled.detach().add_jitter(_GRADIENT_NUGGET * variances.max().item()).solve(draws)
+            )
+        change = unscaled.product(solved) / 2
+        return draws + (change - change.detach())
 
     def _describe(self) -> Covariance | None:
         """Describe a symmetric matrix of a positive scale, if it has structure."""
-        return None
+        return Covariance((self._compact_term(),)) if self._is_compact() else None
+
+    def _is_compact(self) -> bool:
+        return self.support() is not None and self.takes_batches
+
+    def _compact_term(self, flat: bool = False) -> CompactTerm:
+        """Describe the rows; with ``flat``, in one batch dimension as the solvers hold them."""
+        support = self.support()
+        assert support is not None
+        tensors = self.x1, self.parameter, self.scale, support.widths
+        x, parameter, scale, widths = map(_members, tensors) if flat else tensors
+        values = partial(_tile_values, type(self), self.options, self.batch_shape)
+        return CompactTerm(x, parameter, scale, widths, support.groups, values)
 
     @property
     def terms(self) -> tuple["PointwiseOperator", ...]:  # type: ignore[override]
@@ -190,7 +262,11 @@ class PointwiseOperator(KernelOperator):
         values = self._values(x1, x2, self.parameter[(*batch_indices, 0)])
         return self.scale[(*batch_indices, 0, 0)] * values.to(self.dtype)
 
+    def check_batch_index(self, batch_indices: tuple[Any, ...]) -> None:
+        """Raise if the kernel cannot be taken to those members of the batch."""
+
     def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> Self:
+        self.check_batch_index(batch_indices)
         inputs = [self.x1[batch_indices][..., row_index, :]]
         if not (self.is_symmetric and same_index(row_index, col_index)):
             inputs.append(self.x2[batch_indices][..., col_index, :])
@@ -213,6 +289,25 @@ class PointwiseOperator(KernelOperator):
 
     def _like(self, *args: Tensor) -> Self:
         return type(self)(*args, **self.options)
+
+
+def _members(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1, *tensor.shape[-2:])
+
+
+def _tile_values(
+    kind: type[PointwiseOperator],
+    options: dict[str, Any],
+    batch: torch.Size,
+    rows: Tensor,
+    columns: Tensor,
+    parameter: Tensor,
+) -> Tensor:
+    """Evaluate tiles as one more batch dimension, in front of any that the kernel has."""
+    inputs = (x.transpose(0, 1).reshape(x.size(1), *batch, *x.shape[2:]) for x in (rows, columns))
+    parameter = parameter.view(*batch, 1, -1)
+    values = kind(parameter.new_ones(1, 1), parameter, *inputs, **options)._matrix()
+    return values.reshape(rows.size(1), len(rows), *values.shape[-2:]).transpose(0, 1)
 
 
 class SumKernelOperator(KernelOperator):

@@ -26,7 +26,7 @@ class BandLimits(NamedTuple):
     least_pivot: float = 0.0
 
 
-class BandFactor(Factor):
+class HatBandFactor(Factor):
     """A hat plus noise, for each member as a band of varying width."""
 
     name = "band"
@@ -36,7 +36,7 @@ class BandFactor(Factor):
         self.logdet = torch.stack([-torch.from_numpy(each.inverse).log().sum() for each in bands])
 
     @staticmethod
-    def attempt(covariance: Covariance, limits: BandLimits) -> "BandFactor | None":
+    def attempt(covariance: Covariance, limits: BandLimits) -> "HatBandFactor | None":
         """Factorise, unless a member is beyond the limits."""
         (hat,), noise = covariance.terms, covariance.noise
         assert noise is not None
@@ -49,12 +49,10 @@ class BandFactor(Factor):
         )
         if None in found:
             return None
-        return BandFactor([band for band, _ in found], max(widest for _, widest in found))
+        return HatBandFactor([band for band, _ in found], max(widest for _, widest in found))
 
     def solve(self, rhs: Tensor) -> Tensor:
-        rows = _pad(rhs.mT.numpy())
-        each_member(band_routines.solve, self._bands, rows)
-        return torch.from_numpy(rows[..., : self.size]).mT
+        return solve_bands(self._bands, rhs)
 
     def gradients(
         self, logdet_weight: Tensor, left: Tensor, right: Tensor, needed: Collection[str]
@@ -65,9 +63,9 @@ class BandFactor(Factor):
 
         def differentiate(band: Band, weight: float, *arrays: Floats) -> tuple[float, float]:
             u, v, *out = arrays
-            return band_routines.gradients(band, weight, u, v, _ring(n, self._widest), *out)
+            return band_routines.hat_gradients(band, weight, u, v, new_ring(n, self._widest), *out)
 
-        rows = _pad(left.mT.numpy()), _pad(right.mT.numpy())
+        rows = pad_rows(left.mT.numpy()), pad_rows(right.mT.numpy())
         sums = each_member(
             differentiate, self._bands, logdet_weight.tolist(), *rows, by_noise, by_x
         )
@@ -87,13 +85,20 @@ class BandFactor(Factor):
     def selected_variances(self, points: Covariance, term: int | None) -> Tensor:
         def invert(band: Band, queries: Floats, out: Floats) -> None:
             _, twice = find_windows(band.x[: self.size], 2.000001 * band.length)
-            ring = _ring(self.size, 3 * self._widest)
-            band_routines.variances(band, twice, queries, ring, np.zeros(ring.wrap), out)
+            ring = new_ring(self.size, 3 * self._widest)
+            band_routines.hat_variances(band, twice, queries, ring, np.zeros(ring.wrap), out)
 
         queries = points.terms[0].x.contiguous().numpy()
         out = np.empty(queries.shape)
         each_member(invert, self._bands, queries, out)
         return torch.from_numpy(out)
+
+
+def solve_bands(bands: list[Band], rhs: Tensor) -> Tensor:
+    """Solve for ``(members, n, c)`` vectors."""
+    rows = pad_rows(rhs.mT.numpy())
+    each_member(band_routines.solve, bands, rows)
+    return torch.from_numpy(rows[..., : rhs.size(1)]).mT
 
 
 def _factorize(x: Floats, length: float, scale: float, noise: Floats, limits: BandLimits) -> Any:
@@ -105,13 +110,13 @@ def _factorize(x: Floats, length: float, scale: float, noise: Floats, limits: Ba
         return None
     what = f"The banded factor of {len(x):,} observations"
     require_memory(8 * (size + 12 * len(x)), torch.device("cpu"), what, "Fit fewer at a time.")
-    band = Band(_pad(x), length, scale, reach, base, aligned(size), np.empty(len(noise)))
+    band = Band(pad_rows(x), length, scale, reach, base, aligned(size), np.empty(len(noise)))
     band_routines.factorize(band, left, noise, np.empty(widest))
     is_accurate = band.inverse.min() > 0 and band.inverse.max() * scale * limits.least_pivot < 1
     return (band, widest) if is_accurate else None
 
 
-def _pad(rows: Floats) -> Floats:
+def pad_rows(rows: Floats) -> Floats:
     """Copy rows to whole vectors, ending in zeros."""
     n = rows.shape[-1]
     width = (n + LANES) & -LANES
@@ -120,6 +125,7 @@ def _pad(rows: Floats) -> Floats:
     return out
 
 
-def _ring(n: int, width: int) -> Ring:
+def new_ring(n: int, width: int) -> Ring:
+    """Return room for the rows of the inverse, up to ``width`` from its diagonal."""
     size = 1 << (width + 2 * LANES).bit_length()
-    return Ring(_pad(np.zeros(size * (size + LANES))), np.empty(n, np.int32), size - 1)
+    return Ring(pad_rows(np.zeros(size * (size + LANES))), np.empty(n, np.int32), size - 1)

@@ -1,8 +1,11 @@
-"""``C = U D^-1 U^T`` for a hat that spans few of the sorted inputs ``x``, and what follows from it.
+"""``C = U D^-1 U^T`` for a matrix with a narrow envelope, and what follows from it.
 
 ``U`` is lower triangular, with the diagonal ``D``. Below that, column ``j`` ends before row
 ``reach[j]``. It is stored in whole vectors that start at multiples of ``LANES``, zero outside its
 rows, so the vectors of all columns line up. Arrays along the inputs are padded to match.
+
+The entries of ``C`` are those of a hat at the sorted inputs ``x``. If ``x`` is empty, they are
+given instead, in the places of ``U`` and of its diagonal.
 """
 
 from typing import Any, NamedTuple
@@ -88,16 +91,20 @@ def factorize(band: Band, left: Ints, noise: Floats, multiples: Floats) -> None:
     """Fill the columns, each from the kernel's values and the columns before it."""
     x, length, scale, reach, base, columns, inverse = band
     for j in range(len(reach)):
-        pivot, first = scale + noise[j], left[j]
+        pivot, first = (scale if len(x) else columns[base[j] + j]) + noise[j], left[j]
         for k in range(j - first):
             entry = pick(columns, pick(base, first + k) + j)
             multiples[k] = -entry * pick(inverse, first + k)
             pivot += multiples[k] * entry
         inverse[j] = 1.0 / pivot
         for i in range(_first(j), reach[j], LANES):
-            apart = fma(splat(1.0), load(x, i), splat(-x[j]))
+            if len(x):
+                apart = fma(splat(1.0), load(x, i), splat(-x[j]))
+                entries = fma(splat(-scale / length), apart, splat(scale))
+            else:
+                entries = load(columns, base[j] + i)
             values = _combine(multiples, -first, columns, base, i, left[max(i, j)], j)
-            values = fma(splat(1.0), fma(splat(-scale / length), apart, splat(scale)), values)
+            values = fma(splat(1.0), entries, values)
             store(columns, base[j] + i, between(values, j + 1 - i, reach[j] - i))
 
 
@@ -138,8 +145,30 @@ def _invert_row(band: Band, j: int, stop: int, ring: Ring) -> float:
     return value
 
 
+@subroutine
+def _diagonal_slope(band: Band, weight: float, u: Floats, v: Floats, ring: Ring, j: int) -> float:
+    """Return the slope of ``weight * logdet + sum_c u[c] C v[c]`` by ``C[j, j]``; ``j`` falls."""
+    slope = weight * _invert_row(band, j, band.reach[j], ring) if weight else 0.0
+    for c in range(len(u)):
+        slope += u[c, j] * v[c, j]
+    return slope
+
+
+@subroutine
+def _pair_slopes(
+    band: Band, weight: float, u: Floats, v: Floats, ring: Ring, j: int, i: int
+) -> Any:
+    """Then return the slopes by a vector of column ``j``, together with its mirror image."""
+    inverse = load(ring.values, (ring.start[j] if weight else 0) + (i & ring.wrap))
+    pairs = fma(splat(2 * weight), inverse, splat(0.0))
+    for c in range(len(u)):
+        pairs = fma(splat(u[c, j]), load(v[c], i), pairs)
+        pairs = fma(splat(v[c, j]), load(u[c], i), pairs)
+    return between(pairs, j + 1 - i, band.reach[j] - i)
+
+
 @routine
-def gradients(
+def hat_gradients(
     band: Band, weight: float, u: Floats, v: Floats, ring: Ring, by_noise: Floats, by_x: Floats
 ) -> tuple[float, float]:
     """Differentiate ``weight * logdet + sum_c u[c] C v[c]``; return the parts by length and scale.
@@ -149,17 +178,10 @@ def gradients(
     x, length, scale, reach = band.x, band.length, band.scale, band.reach
     trace, mass, moment = 0.0, splat(0.0), splat(0.0)
     for j in range(len(reach) - 1, -1, -1):
-        by_noise[j] = weight * _invert_row(band, j, reach[j], ring) if weight else 0.0
-        for c in range(len(u)):
-            by_noise[j] += u[c, j] * v[c, j]
+        by_noise[j] = _diagonal_slope(band, weight, u, v, ring, j)
         trace += by_noise[j]
         for i in range(_first(j), reach[j], LANES):
-            inverse = load(ring.values, (ring.start[j] if weight else 0) + (i & ring.wrap))
-            pairs = fma(splat(2 * weight), inverse, splat(0.0))
-            for c in range(len(u)):
-                pairs = fma(splat(u[c, j]), load(v[c], i), pairs)
-                pairs = fma(splat(v[c, j]), load(u[c], i), pairs)
-            pairs = between(pairs, j + 1 - i, reach[j] - i)
+            pairs = _pair_slopes(band, weight, u, v, ring, j, i)
             mass = fma(splat(1.0), pairs, mass)
             moment = fma(pairs, fma(splat(1.0), load(x, i), splat(-x[j])), moment)
             if len(by_x):
@@ -170,10 +192,36 @@ def gradients(
 
 
 @routine
-def variances(band: Band, twice: Ints, queries: Floats, ring: Ring, k: Floats, out: Floats) -> None:
+def entry_gradients(
+    band: Band, weight: float, u: Floats, v: Floats, ring: Ring, out: Floats
+) -> None:
+    """Write the slopes by the given entries into zeros that are laid out as they were."""
+    for j in range(len(band.reach) - 1, -1, -1):
+        diagonal = _diagonal_slope(band, weight, u, v, ring, j)
+        for i in range(_first(j), band.reach[j], LANES):
+            store(out, band.base[j] + i, _pair_slopes(band, weight, u, v, ring, j, i))
+        out[band.base[j] + j] = diagonal
+
+
+@subroutine
+def _quadratic_form(k: Floats, base: int, ring: Ring, start: int, stop: int) -> float:
+    """Return ``k Z k`` for a vector whose entries ``start <= i < stop`` are ``k[base + i]``."""
+    z, rows, wrap = ring
+    form = splat(0.0)
+    for i in range(start & -LANES, stop, LANES):
+        above = _combine(k, base, z, rows, i & wrap, start, i)
+        within = _combine(k, base, z, rows, i & wrap, max(start, i), min(stop, i + LANES))
+        own = between(load(k, base + i), start - i, stop - i)
+        form = fma(own, fma(splat(2.0), above, within), form)
+    return total(form)
+
+
+@routine
+def hat_variances(
+    band: Band, twice: Ints, queries: Floats, ring: Ring, k: Floats, out: Floats
+) -> None:
     """Write ``scale - k Z k`` for sorted queries. ``twice`` is the reach of two lengthscales."""
     x, length, scale = band.x, band.length, band.scale
-    z, rows, wrap = ring
     start = stop = len(twice)
     for q in range(len(queries) - 1, -1, -1):
         while start and queries[q] - x[start - 1] < length:
@@ -181,12 +229,21 @@ def variances(band: Band, twice: Ints, queries: Floats, ring: Ring, k: Floats, o
             _invert_row(band, start, twice[start], ring)
         while stop > start and x[stop - 1] - queries[q] >= length:
             stop -= 1
-        first, explained = start & -LANES, splat(0.0)
+        first = start & -LANES
         for j in range(stop - first):
             k[j] = 1.0 - abs(pick(x, first + j) - queries[q]) / length
-        for i in range(first, stop, LANES):
-            above = _combine(k, -first, z, rows, i & wrap, start, i)
-            within = _combine(k, -first, z, rows, i & wrap, max(start, i), min(stop, i + LANES))
-            own = between(load(k, i - first), start - i, stop - i)
-            explained = fma(own, fma(splat(2.0), above, within), explained)
-        out[q] = scale * (1.0 - scale * total(explained))
+        out[q] = scale * (1.0 - scale * _quadratic_form(k, -first, ring, start, stop))
+
+
+@routine
+def quadratic_forms(
+    band: Band, wider: Ints, windows: Ints, k: Floats, base: Ints, ring: Ring, out: Floats
+) -> None:
+    """Write ``k Z k`` for given vectors, whose ``windows`` are sorted and within ``wider``."""
+    row = len(wider)
+    for q in range(len(out) - 1, -1, -1):
+        start, stop = windows[0, q], windows[1, q]
+        while row > start:
+            row -= 1
+            _invert_row(band, row, wider[row], ring)
+        out[q] = _quadratic_form(k, base[q], ring, start, stop) if stop > start else 0.0

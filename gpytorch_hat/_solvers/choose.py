@@ -4,6 +4,7 @@ All solvers are exact, so these numbers change the time and never the answer.
 """
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -12,9 +13,14 @@ from torch import Tensor
 
 from .._errors import require_memory, singular_error
 from .._tensors import from_order, sorting, to_order
+from .block import BlockFactor
+from .block_plan import BlockPlan
 from .cholesky import CholeskyFactor
-from .covariance import Covariance, HatTerm
+from .covariance import CompactTerm, Covariance, HatTerm, WienerTerm
+from .envelope import as_compact, best_order, envelope, short_groups
 from .factor import Factor, Gradients
+from .tiled_factor import TiledFactor
+from .woodbury import WoodburyFactor
 
 # Up to this many observations a dense factor is about as quick, and needs no compiler.
 DENSE_LIMIT = 300
@@ -26,6 +32,14 @@ _LARGEST_RANK = 0.5
 _BAND_TYPICAL_WIDTH, _BAND_WIDEST = 36, 500
 # The graph's pivots lose no digits. The band's do, and must keep this share of the variance.
 _LEAST_PIVOT = 1e-5
+# The same two widths for other compact terms, up to which a band beats blocks.
+_TILED_BAND_TYPICAL_WIDTH, _TILED_BAND_WIDEST = 250, 1000
+# On a GPU, the widest hat for which blocks beat the graph and its plan.
+_DEVICE_HAT_WIDEST = 160
+# The share of the inputs' span from which a support leaves too few zeros.
+_LONGEST_SUPPORT = 0.5
+# The noise, as a share of the variance, that lets a prior with repeated inputs be factorised.
+_DRAW_NUGGET = 1e-11
 _BYTES_PER_ROW = 160  # For each term, before a solver knows the size of its factor.
 
 
@@ -50,7 +64,7 @@ def choose_solver(
         ValueError: If the forced solver cannot take this matrix.
     """
     covariance = None if forced == "dense" or (is_small(size) and not forced) else describe()
-    solvers = _applicable(covariance) if covariance else ()
+    solvers = _applicable(covariance, bool(forced)) if covariance else ()
     if forced and forced not in (*solvers, "dense"):
         raise ValueError(f"The {forced} solver cannot take this covariance.")
     rank = covariance.features.rank if covariance and covariance.features else 0
@@ -59,13 +73,31 @@ def choose_solver(
     return Choice((forced,) if forced else solvers, covariance)
 
 
-def _applicable(covariance: Covariance) -> tuple[str, ...]:
+def _applicable(covariance: Covariance, is_forced: bool) -> tuple[str, ...]:
     """List the sparse solvers that can take a covariance, quickest first."""
     terms = covariance.terms
-    if not all(term.x is terms[0].x or torch.equal(term.x, terms[0].x) for term in terms):
-        return ()
-    is_lone_hat = [type(term) for term in terms] == [HatTerm] and not covariance.features
-    return ("band", "graph") if is_lone_hat and terms[0].x.is_cpu else ("graph",)
+    is_compact = bool(terms) and not any(isinstance(term, WienerTerm) for term in terms)
+    on_cpu = covariance.noise is not None and covariance.noise.is_cpu
+    tiled = (("band", "block") if on_cpu else ("block",)) if is_compact else ()
+    if _is_graph(covariance):
+        return (*tiled, "graph") if is_forced else (*tiled[:1] * _is_lone_hat(covariance), "graph")
+    if is_compact and (
+        is_forced or all(short_groups(as_compact(t), _LONGEST_SUPPORT) for t in terms)
+    ):
+        return tiled
+    return ()
+
+
+def _is_graph(covariance: Covariance) -> bool:
+    """Whether all terms are hats and Brownian motions of one column."""
+    terms = covariance.terms
+    if any(isinstance(term, CompactTerm) for term in terms):
+        return False
+    return all(term.x is terms[0].x or torch.equal(term.x, terms[0].x) for term in terms)
+
+
+def _is_lone_hat(covariance: Covariance) -> bool:
+    return [type(term) for term in covariance.terms] == [HatTerm] and not covariance.features
 
 
 def factorize(covariance: Covariance, solvers: Sequence[str]) -> Factor:
@@ -83,16 +115,52 @@ def factorize(covariance: Covariance, solvers: Sequence[str]) -> Factor:
 
 
 def _factorize_sorted(covariance: Covariance, solvers: Sequence[str]) -> Factor:
-    # Importing these imports Numba, which small problems do without.
-    from .band import BandFactor, BandLimits
+    # Importing the band and graph solvers imports Numba, which other problems do without.
+    if "band" in solvers and _is_lone_hat(covariance):
+        from .band import BandLimits, HatBandFactor
+
+        limits = BandLimits(_BAND_TYPICAL_WIDTH, _BAND_WIDEST, _LEAST_PIVOT)
+        if band := HatBandFactor.attempt(covariance, limits if len(solvers) > 1 else BandLimits()):
+            return band
+    elif solvers[0] != "graph" and (tiled := _factorize_tiled(covariance, solvers)):
+        return WoodburyFactor(covariance, tiled) if covariance.features else tiled
     from .graph import GraphFactor
 
-    if "band" in solvers:
-        limits = BandLimits(_BAND_TYPICAL_WIDTH, _BAND_WIDEST, _LEAST_PIVOT)
-        factor = BandFactor.attempt(covariance, limits if len(solvers) > 1 else BandLimits())
-        if factor:
-            return factor
     return GraphFactor(covariance)
+
+
+def _factorize_tiled(covariance: Covariance, solvers: Sequence[str]) -> TiledFactor | None:
+    """Factorise all but the features, unless the graph solver may and would do better."""
+    covariance = replace(covariance, features=None)
+    reach = envelope([as_compact(term) for term in covariance.terms])
+    widths = (reach - torch.arange(len(reach), device=reach.device)).double()
+    widest, typical = torch.stack([widths.max(), widths.square().mean().sqrt()]).tolist()
+    is_narrow = typical <= _TILED_BAND_TYPICAL_WIDTH and widest <= _TILED_BAND_WIDEST
+    if "band" in solvers and (is_narrow or len(solvers) == 1):
+        from .tiled_band import MaternBandFactor, TiledBandFactor
+
+        first, *others = covariance.terms
+        has_formula = isinstance(first, CompactTerm) and first.formula and not others
+        kind = MaternBandFactor if has_formula else TiledBandFactor
+        return kind(covariance, reach, int(widest))
+    if "graph" in solvers and widest > _DEVICE_HAT_WIDEST:
+        return None
+    factor = BlockFactor(covariance, BlockPlan(reach, int(widest), typical))
+    if "graph" in solvers and not (factor.pivots > _LEAST_PIVOT * factor.diagonal).all():
+        return None
+    return factor
+
+
+def compact_draws(term: CompactTerm, variances: Tensor, count: int) -> Tensor:
+    """Draw ``(members, n, count)`` values from a term, given its diagonal. This has no gradient."""
+    nugget = _DRAW_NUGGET * variances.amax(-1, keepdim=True).expand_as(variances)
+    order = best_order([term])
+    covariance = Covariance((replace(term, inputs=to_order(term.inputs, order)),), None, nugget)
+    factor = _factorize_tiled(covariance, ["block"])
+    assert isinstance(factor, BlockFactor)
+    if not factor.logdet.isfinite().all():
+        raise singular_error()
+    return from_order(factor.draw(count), order)
 
 
 class SortedFactor(Factor):
@@ -101,7 +169,7 @@ class SortedFactor(Factor):
     def __init__(self, covariance: Covariance, factorize: Callable[[Covariance], Factor]) -> None:
         assert covariance.noise is not None
         self._batch, self.size = covariance.noise.shape[:-1], covariance.noise.size(-1)
-        self._sorted, self._order = self._sort(covariance)
+        self._sorted, self._order = self._sort(covariance, _order_of_rows)
         self._inner = factorize(self._sorted)
         self.name, self.logdet = self._inner.name, self._inner.logdet.view(self._batch)
 
@@ -124,16 +192,17 @@ class SortedFactor(Factor):
         return self._inner.can_invert_selectively
 
     def selected_variances(self, points: Covariance, term: int | None) -> Tensor:
-        points, order = self._sort(points)
+        points, order = self._sort(points, _order_of_points)
         return self._batched(from_order(self._inner.selected_variances(points, term), order))
 
-    def _sort(self, covariance: Covariance) -> tuple[Covariance, Tensor | None]:
-        """Flatten the batch and sort the rows. Features alone may stay in any order."""
-        order = sorting(self._flat(covariance.terms[0].x)) if covariance.terms else None
-        tensors = {
-            name: to_order(self._flat(tensor), order if covariance.is_by_row(name) else None)
-            for name, tensor in covariance.tensors().items()
-        }
+    def _sort(
+        self, covariance: Covariance, find_order: Callable[[Covariance], Tensor | None]
+    ) -> tuple[Covariance, Tensor | None]:
+        """Flatten the batch and sort the rows."""
+        tensors = {name: self._flat(tensor) for name, tensor in covariance.tensors().items()}
+        order = find_order(covariance.with_tensors(tensors))
+        for name in filter(covariance.is_by_row, tensors):
+            tensors[name] = to_order(tensors[name], order)
         return covariance.with_tensors(tensors), order
 
     def _flat(self, tensor: Tensor) -> Tensor:
@@ -141,3 +210,15 @@ class SortedFactor(Factor):
 
     def _batched(self, tensor: Tensor) -> Tensor:
         return tensor.reshape(self._batch + tensor.shape[1:])
+
+
+def _order_of_rows(covariance: Covariance) -> Tensor | None:
+    if _is_graph(covariance):
+        return _order_of_points(covariance)
+    return best_order([as_compact(term) for term in covariance.terms])
+
+
+def _order_of_points(covariance: Covariance) -> Tensor | None:
+    """Sort by the first term's one column, if it has that. Tiled solvers sort for themselves."""
+    first = next(iter(covariance.terms), None)
+    return sorting(first.x) if isinstance(first, HatTerm | WienerTerm) else None

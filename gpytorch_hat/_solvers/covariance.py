@@ -4,9 +4,9 @@ Each tensor in it has a name, such as ``"noise"`` or ``"terms.0.lengthscale"``, 
 comes back under that name. All tensors start with the same batch dimensions.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,6 +41,44 @@ class WienerTerm(Term):
     x: Tensor
     origin: Tensor
     scale: Tensor
+
+
+class TaperedMatern(NamedTuple):
+    """Says that a term is a hat times a Matern kernel of order ``nu``, in its first column.
+
+    The other two fields are the places of their lengthscales in the term's parameter.
+    """
+
+    nu: float
+    hat: int
+    matern: int
+
+
+@dataclass(frozen=True)
+class CompactTerm(Term):
+    """Any kernel that vanishes between inputs that are far apart.
+
+    Attributes:
+        inputs: ``(*batch, n, d)``.
+        parameter: ``(*batch, 1, p)``, for ``values``.
+        scale: ``(*batch, 1, 1)``.
+        widths: ``(*batch, 1, d)``, without a gradient.
+        groups: Sets of columns. The kernel vanishes if, in every column of any one set, two
+            inputs are that column's width or more apart.
+        values: Maps tiles of rows ``(members, c, p, d)`` and columns ``(members, c, q, d)``, and
+            the parameter ``(members, 1, p)``, to the unscaled ``(members, c, p, q)``.
+        formula: Set for the commonest product, which the band solver has compiled.
+    """
+
+    BY_ROW = ("inputs",)
+
+    inputs: Tensor
+    parameter: Tensor
+    scale: Tensor
+    widths: Tensor
+    groups: tuple[tuple[int, ...], ...]
+    values: Callable[[Tensor, Tensor, Tensor], Tensor]
+    formula: TaperedMatern | None = None
 
 
 @dataclass(frozen=True)

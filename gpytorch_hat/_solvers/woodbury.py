@@ -1,11 +1,18 @@
 """How features enter a solver: by Woodbury's identity."""
 
+from collections.abc import Collection
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from .covariance import Features
+from .._errors import require_memory
+from .compact_product import compact_product
+from .covariance import Covariance, Features
+from .envelope import as_compact
+from .factor import Factor, Gradients
+
+_COPIES_OF_FEATURES = 8
 
 
 class WeightPosterior:
@@ -65,3 +72,56 @@ def feature_gradients(
         for load, other in zip(loads, (right, left), strict=True)
     )
     return by_left + by_right, by_covariance
+
+
+class WoodburyFactor(Factor):
+    """``C = S + U P U^T``, given a factor of the compact terms and the noise, ``S``.
+
+    With ``V = S^-1 U``, the inverse is ``S^-1 - V A V^T``.
+    """
+
+    def __init__(self, covariance: Covariance, inner: Factor) -> None:
+        assert covariance.features is not None
+        self._terms, self._features, self._inner = covariance.terms, covariance.features, inner
+        columns, values, rank = self._features.columns, self._features.values, self._features.rank
+        what = f"Solving for {rank:,} features at {inner.size:,} observations"
+        size = 8 * _COPIES_OF_FEATURES * rank * values.shape[:-1].numel()
+        require_memory(size, values.device, what, "Use fewer features or knots.")
+        dense = values.new_zeros(*values.shape[:-1], rank).scatter_add_(-1, columns, values)
+        self._solved = inner.solve(dense)
+        self._weights = WeightPosterior(self._features.covariance, dense.mT @ self._solved)
+        self.name, self.size = inner.name, inner.size
+        self.logdet = inner.logdet + self._weights.logdet
+
+    def solve(self, rhs: Tensor) -> Tensor:
+        return self._inner.solve(rhs) - self._solved @ self._weights.apply(rhs.mT @ self._solved).mT
+
+    def gradients(
+        self, logdet_weight: Tensor, left: Tensor, right: Tensor, needed: Collection[str]
+    ) -> Gradients:
+        weight = logdet_weight if logdet_weight.any() else None
+        by_values, by_covariance = feature_gradients(
+            self._features, self._weights, weight, left, right
+        )
+        if weight is not None:
+            weighted = self._solved @ self._weights.covariance * weight[:, None, None]
+            by_values = by_values + 2 * weighted.gather(-1, self._features.columns)
+            left, right = torch.cat([left, -weighted], -1), torch.cat([right, self._solved], -1)
+        others = [name for name in needed if not name.startswith("features.")]
+        found = self._inner.gradients(logdet_weight, left, right, others)
+        return found | {"features.values": by_values, "features.covariance": by_covariance}
+
+    @property
+    def can_invert_selectively(self) -> bool:
+        return self._inner.can_invert_selectively
+
+    def selected_variances(self, points: Covariance, term: int | None) -> Tensor:
+        """Add ``g^T A g``, where ``g`` is what the terms cannot predict of a point's features."""
+        rows = self._terms if term is None else self._terms[term : term + 1]
+        pairs = zip(map(as_compact, points.terms), map(as_compact, rows), strict=True)
+        predicted = [compact_product(asked, observed, self._solved) for asked, observed in pairs]
+        remainder = -sum(predicted[1:], predicted[0])
+        if points.features:
+            remainder.scatter_add_(-1, points.features.columns, points.features.values)
+        from_weights = ((remainder @ self._weights.covariance) * remainder).sum(-1)
+        return self._inner.selected_variances(points, term) + from_weights

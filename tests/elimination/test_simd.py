@@ -4,7 +4,17 @@ import numba
 import numpy as np
 import pytest
 
-from gpytorch_hat._elimination.simd import LANES, between, fma, load, pick, splat, store, total
+from gpytorch_hat._elimination.simd import (
+    LANES,
+    between,
+    decay,
+    fma,
+    load,
+    pick,
+    splat,
+    store,
+    total,
+)
 
 VALUES = np.random.default_rng(0).normal(size=4 * LANES)
 
@@ -30,3 +40,18 @@ def test_a_masked_lane_is_zero_whatever_it_held():
     values = VALUES.copy()
     values[LANES + 6 : 2 * LANES] = np.nan, np.inf
     assert np.isfinite(masked_multiply_add(values, LANES, 0, 6, np.empty_like(values)))
+
+
+@numba.njit
+def decays(values, out):
+    for at in range(0, len(values), LANES):
+        store(out, at, decay(load(values, at)))
+
+
+def test_the_exponential():
+    values = np.append(np.geomspace(1e-300, 700, 7999), np.linspace(0, 40, 8001))
+    out = np.empty_like(values)
+    decays(values, out)
+    np.testing.assert_allclose(out, np.exp(-values), rtol=1e-15)
+    decays(np.full(LANES, np.inf), out)
+    assert 0 <= out[0] < 1e-300

@@ -1,5 +1,7 @@
 """Every solver against a dense matrix, through the one interface that they share."""
 
+import itertools
+
 import pytest
 import torch
 from gpytorch.kernels import InducingPointKernel, RBFKernel
@@ -19,14 +21,27 @@ from hypothesis import strategies as st
 
 from gpytorch_hat import HatGP, HatKernel, SumKernel, WienerKernel, solver
 from gpytorch_hat._solvers.choose import factorize
-from gpytorch_hat._solvers.covariance import Covariance, DenseTerm, Features, HatTerm, WienerTerm
+from gpytorch_hat._solvers.covariance import (
+    CompactTerm,
+    Covariance,
+    DenseTerm,
+    Features,
+    HatTerm,
+    WienerTerm,
+)
 from gpytorch_hat._solvers.factor import Queries
 
 # The sums that each solver takes.
 CASES = [
-    *((name, "hat") for name in ("dense", "band", "graph")),
+    *((name, "hat") for name in ("dense", "band", "block", "graph")),
+    *itertools.product(("band", "block"), ("product", "product hat", "plane product features")),
     *(("graph", kinds) for kinds in ("hat hat", "wiener hat", "hat features", "features")),
 ]
+
+
+def tapered(rows, columns, lengths):
+    apart = (rows.unsqueeze(-2) - columns.unsqueeze(-3)).abs() / lengths[:, None, None]
+    return ((1 - apart).relu() * (-(apart**2)).exp()).prod(-1)
 
 
 def describe(kinds, x, length):
@@ -36,13 +51,17 @@ def describe(kinds, x, length):
     def positive(*shape):
         return 0.5 + torch.rand(members, *shape, dtype=torch.float64)
 
-    terms = [
-        HatTerm(x, length * positive(), positive())
-        if kind == "hat"
-        else WienerTerm(x, x.mean(-1), positive() / n)
-        for kind in kinds.split()
-        if kind != "features"
-    ]
+    def term(kind):
+        if kind == "hat":
+            return HatTerm(x, length * positive(), positive())
+        if kind == "wiener":
+            return WienerTerm(x, x.mean(-1), positive() / n)
+        inputs = torch.stack([x, 9 * positive(n) - x] if kind == "plane" else [x], -1)
+        lengths = length * positive(1, inputs.size(-1))
+        groups = tuple((k,) for k in range(inputs.size(-1)))
+        return CompactTerm(inputs, lengths, positive(1, 1), lengths, groups, tapered)
+
+    terms = [term(kind) for kind in kinds.split() if kind != "features"]
     root = positive(5, 5)
     features = Features(torch.randint(5, (members, n, 2)), positive(n, 2), root @ root.mT / 5)
     return Covariance(tuple(terms), features if "features" in kinds else None)
@@ -52,6 +71,10 @@ def matrix(covariance):
     """Write a covariance out from the definitions of its terms."""
     total = 0 if covariance.noise is None else torch.diag_embed(covariance.noise)
     for term in covariance.terms:
+        if isinstance(term, CompactTerm):
+            whole = term.inputs.unsqueeze(1)
+            total = total + term.scale * tapered(whole, whole, term.parameter).squeeze(1)
+            continue
         apart = (term.x.unsqueeze(-1) - term.x.unsqueeze(-2)).abs()
         if isinstance(term, HatTerm):
             values = torch.relu(1 - apart / term.lengthscale[:, None, None])
@@ -91,6 +114,7 @@ def test_a_factor_equals_the_dense_matrix(name, kinds, shape, n, members, log_le
 
     tensors = covariance.tensors().items()
     leaves = {k: t.clone().requires_grad_() for k, t in tensors if t.is_floating_point()}
+    leaves = {name: leaf for name, leaf in leaves.items() if not name.endswith("widths")}
     dense = leaves.get("terms.0.matrix")
     dense = matrix(covariance.with_tensors(leaves)) if dense is None else dense
     inverse, cross = dense.detach().inverse(), whole[:, :n, n:]
@@ -116,7 +140,7 @@ def test_a_factor_equals_the_dense_matrix(name, kinds, shape, n, members, log_le
 
 
 @pytest.mark.parametrize("lengthscale", [3.0003, 80.008])
-@pytest.mark.parametrize("name", ["dense", "band", "graph"])
+@pytest.mark.parametrize("name", ["dense", "band", "block", "graph"])
 def test_a_model_on_each_solver(name, lengthscale):
     x = layout("unsorted", 350)
     model = make(x, wave(x), lengthscale)
