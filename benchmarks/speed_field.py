@@ -18,7 +18,7 @@ CHECKED_CELLS = 2000
 
 
 def score(path, name):
-    """Score as they do: over all cells, the truth filled along space, observed cells as observed."""
+    """Score as they do: on all cells, with the truth filled along space and observations kept."""
     with np.load(path) as arrays:
         full, probes = arrays["full"].astype(float), arrays[name].astype(float)
     truth = torch.tensor(
@@ -34,7 +34,7 @@ def score(path, name):
         spread = model.likelihood(model(cells[checked])).stddev
     coverage = ((field - truth)[checked].abs() < 1.96 * spread).double().mean()
     error = (field - truth).square().nanmean().sqrt()
-    cells = f"{is_seen.sum():,}", f"{coverage:.1%}", f"{3.6 / model.paces[0]:.1f}"
+    cells = f"{is_seen.sum():,}", f"{coverage:.1%}", f"{3.6 / model.paces[0].abs():.1f}"
     return error.item(), *cells, f"{time.perf_counter() - started:.0f}"
 
 

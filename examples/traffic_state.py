@@ -1,7 +1,7 @@
 """Rebuild a road's speed over space and time from a few probe vehicles, and draw it.
 
 The road is simulated by UXsim. Queues travel upstream as waves, so the model measures time along
-those waves, whose speed it learns. Hats taper its two smooth kernels, which keeps them sparse.
+those waves, whose speed it learns. Hats taper its smooth kernels, which keeps them sparse.
 """
 
 import argparse
@@ -15,14 +15,13 @@ from gpytorch.kernels import MaternKernel, ScaleKernel
 
 from gpytorch_hat import HatKernel, SumKernel, fit, solver
 
-# For the broad and the fine pattern: the taper in seconds, and the first lengthscales in metres and
-# seconds. A taper is a budget, so it is not learned: a step costs its square.
-TERMS = (240.0, 300.0, 40.0), (60.0, 30.0, 10.0)
-FITTED_ROWS = 4000
+# For the waves, the background and the fine detail: the taper in seconds, and the first lengthscales
+# in metres and seconds. A taper is a budget, so it is not learned: a step costs its square.
+TERMS = (240.0, 600.0, 60.0), (240.0, 100.0, 100.0), (30.0, 30.0, 5.0)
 
 
 class SpeedField(gpytorch.models.ExactGP):
-    """Speed at (metres, seconds), as a broad and a fine pattern that each travel along the road."""
+    """Speed at (metres, seconds), as three patterns that each travel along the road."""
 
     def __init__(self, x, y):
         super().__init__(x, y, gpytorch.likelihoods.GaussianLikelihood())
@@ -45,10 +44,13 @@ class SpeedField(gpytorch.models.ExactGP):
 
 
 def fit_field(x, y):
-    """Learn the hyperparameters from a random part of the rows, and then take all of them."""
-    rows = np.random.default_rng(0).permutation(len(y))[:FITTED_ROWS]
+    """Learn the hyperparameters from a random part of the rows, and then take all of them.
+
+    That is quicker, and it weighs the differences between vehicles above those along one path.
+    """
+    rows = np.random.default_rng(0).permutation(len(y))[: max(2000, len(y) // 8)]
     model = SpeedField(x[rows], y[rows])
-    fit(model, "lbfgs")
+    fit(model, "lbfgs", progress=False)
     model.set_train_data(x, y, strict=False)
     return model
 
@@ -124,7 +126,7 @@ def draw(fields, extent, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("figure", nargs="?", default="traffic_state.png", help="where to save it")
-    parser.add_argument("--minutes", type=int, default=30)
+    parser.add_argument("--minutes", type=int, default=60)
     options = parser.parse_args()
 
     records, random = simulate(options.minutes), np.random.default_rng(0)
@@ -141,9 +143,8 @@ def main():
         posterior = model(cells)
         mean, deviation = posterior.mean.view(shape), posterior.stddev.view(shape)
     print(f"{is_probe.sum()} probes saw {is_seen.sum():,} of {len(cells):,} cells")
-    print(
-        f"fitted and predicted in {time.perf_counter() - started:.0f} s, on the {solver(model)} solver"
-    )
+    elapsed = time.perf_counter() - started
+    print(f"fitted and predicted in {elapsed:.0f} s, on the {solver(model)} solver")
     print(f"wave speed: {3.6 / model.paces[0]:.1f} km/h; the simulation's is -18")
     error, plain = ((truth - guess).square().nanmean().sqrt() for guess in (mean, seen.nanmean()))
     print(f"RMSE: {error:.1f} km/h, against {plain:.1f} for the probes' mean")
