@@ -8,7 +8,7 @@ import copy
 import pytest
 import remote
 import torch
-from gpytorch.kernels import LinearKernel, ScaleKernel
+from gpytorch.kernels import IndexKernel, LinearKernel, MaternKernel, RQKernel, ScaleKernel
 from helpers import (
     LAYOUTS,
     Tutorial,
@@ -35,6 +35,7 @@ from gpytorch_hat import (
     fit,
     lengthscale_bound,
     lml_profile,
+    solver,
 )
 
 
@@ -159,11 +160,39 @@ def test_saved_models_cross_devices(device, name):
 def test_only_the_plans_integers_go_to_the_host():
     x = layout("unsorted", 3000)
     with remote.Traffic() as traffic:
-        model = Tutorial(x, wave(x)).to(remote.device())
-        deformation(model)
+        model = make(x, wave(x), 300.0).to(remote.device())
         log_likelihood(model).backward()
         before = traffic.waits
         log_likelihood(model).backward()
         assert traffic.waits - before <= 20
-        fit(model, "lbfgs", callback=lambda model: True)
+        deformation(model)
     assert {dtype for dtype, count in traffic.to_host if count > 20} == {torch.int32}
+
+
+@pytest.mark.parametrize("name", ["unsorted", "bursty", "log"])
+def test_products(device, name):
+    x = torch.stack([layout(name, 700), torch.randint(3, (700,))], -1)
+    hats = [HatKernel(active_dims=[0]) for _ in range(2)]
+    hats[0].lengthscale, hats[1].lengthscale = 9.01, 4.01
+    kernel = SumKernel(
+        ScaleKernel(MaternKernel(active_dims=[0]) * hats[0]),
+        hats[1] * IndexKernel(3, active_dims=[1]) * RQKernel(active_dims=[0]),
+        LinearKernel(active_dims=[1]),
+    )
+    model = Tutorial(x, wave(x[:, 0]), kernel).eval()
+    for hat in hats:
+        hat.raw_lengthscale_constraint.data_bound.fill_(1)
+    assert_matches_twin_on(device, model.train(), x[:150] + torch.tensor([0.3, 0]), 1e-7)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="counts on the simulated device")
+@pytest.mark.parametrize("b", [3.0, 64.0])
+def test_a_short_hat_sends_no_array_to_the_host(b):
+    x = layout("unsorted", 30_000)
+    with remote.Traffic() as traffic:
+        model = make(x, wave(x), b).to(remote.device())
+        assert solver(model) == "block"
+        before = traffic.launches, len(traffic.to_host)
+        log_likelihood(model).backward()
+    assert traffic.launches - before[0] < 1000
+    assert all(count <= 2 for _, count in traffic.to_host[before[1] :])
