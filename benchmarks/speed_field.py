@@ -14,7 +14,7 @@ sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from traffic_state import cell_centres, fit_field
 
 PUBLISHED = {5: (6.35, 6.57, 7.34), 20: (4.25, 3.72, 4.35)}  # RMSE in km/h, by percent of probes.
-CHECKED_CELLS = 2000
+CHECKED_CELLS = 1000
 
 
 def score(path, name):

@@ -15,15 +15,16 @@ from gpytorch.kernels import MaternKernel, ScaleKernel
 
 from gpytorch_hat import HatKernel, SumKernel, fit, solver
 
-# For the waves, the background and the fine detail: the taper in seconds, and the first lengthscales
-# in metres and seconds. A taper is a budget, so it is not learned: a step costs its square.
-TERMS = (240.0, 600.0, 60.0), (240.0, 100.0, 100.0), (30.0, 30.0, 5.0)
+# For the waves, the background and the detail: the taper in seconds, and the first lengthscales in
+# metres and seconds. A taper is a budget, so it is not learned: a step costs its square.
+TERMS = (240.0, 600.0, 60.0), (900.0, 300.0, 200.0), (30.0, 30.0, 5.0)
+ROWS_IN_A_TAPER = 3600  # With many probes the tapers are shortened to hold no more.
 
 
 class SpeedField(gpytorch.models.ExactGP):
     """Speed at (metres, seconds), as three patterns that each travel along the road."""
 
-    def __init__(self, x, y):
+    def __init__(self, x, y, longest_taper):
         super().__init__(x, y, gpytorch.likelihoods.GaussianLikelihood())
         self.mean_module = gpytorch.means.ConstantMean()
         self.paces = torch.nn.Parameter(torch.zeros(len(TERMS)))  # Seconds a metre, downstream.
@@ -31,7 +32,7 @@ class SpeedField(gpytorch.models.ExactGP):
         for column, (taper, *lengths) in enumerate(TERMS, 1):
             smooth = MaternKernel(1.5, ard_num_dims=2, active_dims=[0, column])
             hat = HatKernel(active_dims=[column]).requires_grad_(False)
-            smooth.lengthscale, hat.lengthscale = torch.tensor(lengths), taper
+            smooth.lengthscale, hat.lengthscale = torch.tensor(lengths), min(taper, longest_taper)
             terms.append(ScaleKernel(smooth * hat))
         self.covar_module = SumKernel(*terms)
         self.double()
@@ -48,8 +49,9 @@ def fit_field(x, y):
 
     That is quicker, and it weighs the differences between vehicles above those along one path.
     """
-    rows = np.random.default_rng(0).permutation(len(y))[: max(2000, len(y) // 8)]
-    model = SpeedField(x[rows], y[rows])
+    rows = np.random.default_rng(0).permutation(len(y))[: max(2000, len(y) // 10)]
+    duration = (x[:, 1].max() - x[:, 1].min()).item()
+    model = SpeedField(x[rows], y[rows], duration * ROWS_IN_A_TAPER / len(y))
     fit(model, "lbfgs", progress=False)
     model.set_train_data(x, y, strict=False)
     return model
@@ -126,7 +128,7 @@ def draw(fields, extent, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("figure", nargs="?", default="traffic_state.png", help="where to save it")
-    parser.add_argument("--minutes", type=int, default=60)
+    parser.add_argument("--minutes", type=int, default=45)
     options = parser.parse_args()
 
     records, random = simulate(options.minutes), np.random.default_rng(0)

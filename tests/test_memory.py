@@ -26,6 +26,11 @@ def series(n, lengthscale=30.0):
     x = layout("grid", n)
     return make(x, wave(x), lengthscale)
 
+def product(n, lengthscale):
+    x, kernel = layout("grid", n), HatKernel() * RBFKernel()
+    kernel.kernels[0].lengthscale = lengthscale
+    return Tutorial(x, wave(x), kernel)
+
 for lengthscale in (3.0, 300.0):  # Loads the compiled code and starts the threads.
     log_likelihood(series(30_000, lengthscale)).backward()
 limit = psutil.Process().memory_info().vms + {room}
@@ -41,7 +46,9 @@ def test_requests_past_a_ulimit_are_refused():
         + """
 plane, model = torch.rand(20_000, 2).double(), series(2000).eval()
 for request in (
-    lambda: fit(HatGP(plane, plane[:, 0])),
+    lambda: fit(HatGP(torch.rand(20_000, 6, dtype=torch.float64), plane[:, 0])),
+    lambda: log_likelihood(product(200_000, 5000.0)),
+    lambda: log_likelihood(product(1_000_000, 200.0)),
     lambda: fit(Tutorial(plane[:3000], plane[:3000, 0], RoundedHatKernel())),
     lambda: fit(Tutorial(plane, plane[:, 0], RBFKernel())),
     lambda: deformation(Tutorial(plane, plane[:, 0], RBFKernel())),

@@ -5,8 +5,10 @@ from abc import abstractmethod
 from typing import Any, ClassVar, Self
 
 import torch
+from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import AdditiveKernel, Kernel, ProductKernel, ScaleKernel
 from gpytorch.lazy import LazyEvaluatedKernelTensor
+from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrategy
 from linear_operator.operators import DiagLinearOperator, LinearOperator, to_linear_operator
 from torch import Tensor
 
@@ -71,14 +73,22 @@ class ExactKernel(Kernel):
         last_dim_is_batch: bool = False,
         **params: Any,
     ) -> Tensor | LinearOperator:
+        if isinstance(self, AdditiveKernel | ProductKernel) and (last_dim_is_batch or params):
+            # Only GPyTorch's own sum or product can pass these on to its parts.
+            return super().forward(x1, x2, diag, last_dim_is_batch=last_dim_is_batch, **params)
         inputs = rows_and_columns(x1, x2)
         if self.training and not diag and (len(inputs) == 1 or torch.equal(x1, x2)):
             self.observe(x1)
         operator = self._per_column(inputs) if last_dim_is_batch else self.operator(inputs)
         return operator._diagonal() if diag else operator
 
-    def prediction_strategy(self, *args: Any) -> ExactPredictionStrategy:
-        return ExactPredictionStrategy(*args)
+    def prediction_strategy(
+        self, train_inputs: list[Tensor], train_prior_dist: MultivariateNormal, *others: Any
+    ) -> DefaultPredictionStrategy:
+        has_params = bool(train_prior_dist.lazy_covariance_matrix.params)
+        is_stock = has_params and isinstance(self, AdditiveKernel | ProductKernel)
+        kind = DefaultPredictionStrategy if is_stock else ExactPredictionStrategy
+        return kind(train_inputs, train_prior_dist, *others)
 
     def __call__(
         self, x1: Tensor, x2: Tensor | None = None, diag: bool = False, **params: Any

@@ -51,7 +51,7 @@ class BlockFactor(TiledFactor):
 
     def __init__(self, covariance: Covariance, plan: BlockPlan) -> None:
         super().__init__(covariance)
-        self._plan = plan
+        self._plan, self.solves_per_inversion = plan, int(np.median(plan.padded))
         self._require_memory(2)
         self._rows: dict[Pool, Tensor] = {}
         for pool, chosen in alike(plan.padded, 0 * plan.padded):

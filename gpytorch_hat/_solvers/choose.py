@@ -172,6 +172,7 @@ class SortedFactor(Factor):
         self._sorted, self._order = self._sort(covariance, _order_of_rows)
         self._inner = factorize(self._sorted)
         self.name, self.logdet = self._inner.name, self._inner.logdet.view(self._batch)
+        self.solves_per_inversion = self._inner.solves_per_inversion
 
     def solve(self, rhs: Tensor) -> Tensor:
         solution = self._inner.solve(to_order(self._flat(rhs), self._order))

@@ -37,11 +37,13 @@ class Factor(ABC):
         name: The solver's name.
         size: ``n``.
         logdet: ``log det C``, of shape ``batch``.
+        solves_per_inversion: How many vectors can be solved for the cost of a selected inversion.
     """
 
     name: str
     size: int
     logdet: Tensor
+    solves_per_inversion = 0
 
     @abstractmethod
     def solve(self, rhs: Tensor) -> Tensor:
@@ -60,7 +62,8 @@ class Factor(ABC):
 
     def variances(self, queries: Queries) -> Tensor:
         """Return posterior variances: by selected inversion if possible, else by a solve each."""
-        if self.can_invert_selectively and (points := queries.describe()):
+        has_many = queries.prior.size(-1) > self.solves_per_inversion
+        if has_many and self.can_invert_selectively and (points := queries.describe()):
             return self.selected_variances(points, queries.term)
         result, step = queries.prior.clone(), block_size(self.logdet.numel() * self.size)
         for start in range(0, result.size(-1), step):

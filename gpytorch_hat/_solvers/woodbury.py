@@ -91,6 +91,7 @@ class WoodburyFactor(Factor):
         self._solved = inner.solve(dense)
         self._weights = WeightPosterior(self._features.covariance, dense.mT @ self._solved)
         self.name, self.size = inner.name, inner.size
+        self.solves_per_inversion = inner.solves_per_inversion
         self.logdet = inner.logdet + self._weights.logdet
 
     def solve(self, rhs: Tensor) -> Tensor:

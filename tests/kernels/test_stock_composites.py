@@ -1,5 +1,7 @@
 """GPyTorch's own kernel algebra around the hat."""
 
+import operator
+
 import gpytorch
 import pytest
 import torch
@@ -199,3 +201,22 @@ def test_variational():
         )
     assert_close(*results)
     assert kernel.raw_lengthscale_constraint.lower_bound.item() == pytest.approx(200 / 19, rel=1e-4)
+
+
+@pytest.mark.parametrize("combine", [operator.add, operator.mul])
+def test_arguments_for_a_users_kernel_reach_it(combine):
+    class Stretched(RBFKernel):
+        def forward(self, a, b, stretch=1, **params):
+            return super().forward(a / stretch, b / stretch, **params)
+
+    class Model(Tutorial):
+        def forward(self, x):
+            return MultivariateNormal(self.mean_module(x), self.covar_module(x, stretch=5))
+
+    def twin(a, b):
+        first, second = model.covar_module.kernels
+        return combine(formula(first)(a, b), second(a / 5, b / 5).to_dense())
+
+    x = layout("random", 40)
+    model = Model(x, wave(x), combine(HatKernel(), Stretched()))
+    assert_matches_twin(model, x[:9] + 0.3, twin, 1e-5)

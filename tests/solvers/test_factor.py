@@ -136,7 +136,10 @@ def test_a_factor_equals_the_dense_matrix(name, kinds, shape, n, members, log_le
     assert_close(factor.solve(left), inverse @ left)
     assert_close({key: found[key] for key in expected}, expected, 1e-7)
     assert_close(factor.inverse_diagonal(), inverse.diagonal(0, 1, 2))
-    assert_close(factor.variances(queries), variances - (cross * (inverse @ cross)).sum(1))
+    posterior = variances - (cross * (inverse @ cross)).sum(1)
+    assert_close(factor.variances(queries), posterior)
+    if name != "dense":
+        assert_close(factor.selected_variances(points, None), posterior)
 
 
 @pytest.mark.parametrize("lengthscale", [3.0003, 80.008])
