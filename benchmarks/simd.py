@@ -27,7 +27,10 @@ define("fma(a, b, c)", "return " + lanes("a[#] * b[#] + c[#]"))
 define("between(v, start, stop)", "return " + lanes("(v[#] if start <= # < stop else 0.0)"))
 define("total(v)", "return " + lanes("v[#]", " + "))
 """
-TIMES = f"from speed import step_time; print(*(step_time(200_000, b) for b in {CASES}))"
+TIMES = f"""
+from common import Tutorial, seconds, series, training_step
+print(*(seconds(training_step(Tutorial(*series(200_000), None, b)), 1) for b in {CASES}))
+"""
 
 
 def times(folder, **variables):

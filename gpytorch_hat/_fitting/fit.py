@@ -22,9 +22,7 @@ from .objective import Objective
 from .search import FineSeasons, Method, Search
 from .tapers import start_in_range, tapered_lengthscales
 
-_BINDS = (
-    0.01  # The distance from a bound, in log lengthscale, that degrees_of_freedom as being on it.
-)
+_BINDS = 0.01  # The distance from a bound, in log lengthscale, that counts as being on it.
 _NEAR_FLOOR = 0.05  # The same for the noise.
 _NEGLIGIBLE_NOISE = 1e-7  # As a share of the targets' variance.
 _DIVERGED, _DIVERGED_LOG = 1e30, 1e3  # Raw values: any, and those that are logarithms.

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from .._operators.pointwise import KernelOperator, PointwiseOperator, Support
+from .._operators.compact_support import CompactOperator
+from .._operators.pointwise import KernelOperator, Support
 from .._solvers.covariance import Covariance, HatTerm
 from .._tensors import (
     align,
@@ -59,7 +60,7 @@ class HatKernel(CompactKernel):
         return HatLinearOperator(whole.scale.unsqueeze(-1), *columns)
 
 
-class HatLinearOperator(PointwiseOperator):
+class HatLinearOperator(CompactOperator):
     """The product of hats; ``parameter`` is the lengthscale."""
 
     order = 0.0

@@ -34,7 +34,7 @@ class PeriodicHatKernel(CompactKernel):
     Args:
         period: The length of a season, in the unit of the inputs. It is not learned.
         knots: Bounds the rank for times off a grid: the season is then linear between this
-            many evenly spaced phases. At those phases nothing clock_changes.
+            many evenly spaced phases. At those phases nothing changes.
         origin: A time that lies on a knot.
         zone: A time zone whose wall clock the season follows. The inputs are then seconds since
             1970 in UTC.

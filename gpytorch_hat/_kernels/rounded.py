@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._operators.pointwise import KernelOperator, PointwiseOperator, Support
+from .._operators.compact_support import CompactOperator
+from .._operators.pointwise import KernelOperator, Support
 from .compact import CompactKernel
 from .constraints import LogInterval
 
@@ -55,7 +56,7 @@ class RoundedHatKernel(CompactKernel):
         return RoundedHatLinearOperator(one, torch.cat([lengthscale, self.rounding], -1), *inputs)
 
 
-class RoundedHatLinearOperator(PointwiseOperator):
+class RoundedHatLinearOperator(CompactOperator):
     """The product of rounded hats; ``parameter`` holds the lengthscales, then the rounding."""
 
     is_correlation = True

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._operators.pointwise import KernelOperator, PointwiseOperator, Support
+from .._operators.compact_support import CompactOperator
+from .._operators.pointwise import KernelOperator, Support
 from .compact import CompactKernel
 from .hat import HatLinearOperator
 
@@ -44,7 +45,7 @@ class WendlandKernel(CompactKernel):
         return WendlandLinearOperator(one, lengthscale, *inputs, q=self.q)
 
 
-class WendlandLinearOperator(PointwiseOperator):
+class WendlandLinearOperator(CompactOperator):
     """Wendland's function of smoothness ``q``; ``parameter`` is the lengthscale."""
 
     copies_per_column = 8

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._solvers.covariance import CompactTerm, TaperedMatern
 from .._tensors import broadcast, collapse
+from .compact_support import CompactOperator
 from .pointwise import PointwiseOperator, Support
 
 
@@ -24,7 +25,7 @@ class _Part(NamedTuple):
     scale: slice | None  # None if the product's own scale includes it.
 
 
-class ProductOperator(PointwiseOperator):
+class ProductOperator(CompactOperator):
     """A product of ``factors``, each a sum of parts.
 
     ``parameter`` and the inputs hold those of all parts, side by side.

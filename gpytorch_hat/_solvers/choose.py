@@ -75,17 +75,16 @@ def choose_solver(
 
 def _applicable(covariance: Covariance, is_forced: bool) -> tuple[str, ...]:
     """List the sparse solvers that can take a covariance, quickest first."""
-    terms = covariance.terms
-    is_compact = bool(terms) and not any(isinstance(term, WienerTerm) for term in terms)
-    on_cpu = covariance.noise is not None and covariance.noise.is_cpu
-    tiled = (("band", "block") if on_cpu else ("block",)) if is_compact else ()
-    if _is_graph(covariance):
-        return (*tiled, "graph") if is_forced else (*tiled[:1] * _is_lone_hat(covariance), "graph")
-    if is_compact and (
-        is_forced or all(short_groups(as_compact(t), _LONGEST_SUPPORT) for t in terms)
-    ):
-        return tiled
-    return ()
+    terms, is_graph = covariance.terms, _is_graph(covariance)
+    if not terms or any(isinstance(term, WienerTerm) for term in terms):
+        return ("graph",) if is_graph else ()
+    tiled = ("band", "block") if terms[0].scale.is_cpu else ("block",)
+    if is_forced:
+        return (*tiled, "graph") if is_graph else tiled
+    if is_graph:
+        return (tiled[0], "graph") if _is_lone_hat(covariance) else ("graph",)
+    is_short = all(short_groups(as_compact(term), _LONGEST_SUPPORT) for term in terms)
+    return tiled if is_short else ()
 
 
 def _is_graph(covariance: Covariance) -> bool:

@@ -26,7 +26,7 @@ def are_variances_accurate(terms: Sequence[Any], features: Features, noise: Tens
     """Whether ``posterior_variances`` is good to about 1e-8.
 
     A lone motion has only positive weights. In a sum, weights of one over the noise cancel, and
-    their rounding must stay small beside the slowest way in which two lay_out_terms can trade off.
+    their rounding must stay small beside the slowest way in which two motions can trade off.
     """
     if len(terms) + bool(features.rank) == 1:
         return True

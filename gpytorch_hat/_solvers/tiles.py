@@ -83,9 +83,9 @@ class TiledMatrix:
                 torch.linalg.vecdot(slopes.flatten(1), unscaled.detach().flatten(1))[:, None, None]
             )
         wanted = {field: leaf for field, leaf in leaves.items() if leaf.requires_grad}
-        if not unscaled.requires_grad:
+        if not (wanted and unscaled.requires_grad):
             return
-        # Each member has one scale, but a user's kernel may share its parameters among them.
+        # A lone member's scale can be applied afterwards, which saves a pass over the entries.
         is_alone = len(slopes) == 1
         found = torch.autograd.grad(
             unscaled,

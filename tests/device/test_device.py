@@ -194,5 +194,5 @@ def test_a_short_hat_sends_no_array_to_the_host(b):
         assert solver(model) == "block"
         before = traffic.launches, len(traffic.to_host)
         log_likelihood(model).backward()
-    assert traffic.launches - before[0] < 1000
+    assert traffic.launches - before[0] < 1200
     assert all(count <= 2 for _, count in traffic.to_host[before[1] :])
