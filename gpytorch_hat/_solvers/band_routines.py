@@ -8,6 +8,7 @@ The entries of ``C`` are those of a hat at the sorted inputs ``x``. If ``x`` is 
 given instead, in the places of ``U`` and of its diagonal.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -124,6 +125,19 @@ def solve(band: Band, rows: Floats) -> None:
             for i in range(_first(j), reach[j], LANES):
                 known = fma(load(columns, base[j] + i), load(v, i), known)
             v[j] = (v[j] - total(known)) * inverse[j]
+
+
+@routine
+def correlate(band: Band, rows: Floats) -> None:
+    """Overwrite each row ``z`` with ``U D^-1/2 z``, whose covariance is ``C`` if ``z`` is white."""
+    _, _, _, reach, base, columns, inverse = band
+    for c in range(len(rows)):
+        v = rows[c]
+        for j in range(len(reach) - 1, -1, -1):
+            multiple = v[j] * math.sqrt(inverse[j])
+            for i in range(_first(j), reach[j], LANES):
+                store(v, i, fma(splat(multiple), load(columns, base[j] + i), load(v, i)))
+            v[j] = multiple / inverse[j]
 
 
 @subroutine

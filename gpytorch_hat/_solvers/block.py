@@ -163,7 +163,6 @@ class BlockFactor(TiledFactor):
         return self._gather(vectors)
 
     def draw(self, count: int) -> Tensor:
-        """Return ``(members, n, count)`` values whose covariance is the matrix."""
         vectors = self._scatter(self._noise.new_zeros(*self._noise.shape, count))
         for step, (lower, couplings) in zip(self._plan.steps, self._pivots, strict=True):
             white = lower.new_empty(*lower.shape[:-1], count).normal_()

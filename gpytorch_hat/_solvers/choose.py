@@ -78,13 +78,17 @@ def _applicable(covariance: Covariance, is_forced: bool) -> tuple[str, ...]:
     terms, is_graph = covariance.terms, _is_graph(covariance)
     if not terms or any(isinstance(term, WienerTerm) for term in terms):
         return ("graph",) if is_graph else ()
-    tiled = ("band", "block") if terms[0].scale.is_cpu else ("block",)
+    tiled = _tiled_solvers(terms[0])
     if is_forced:
         return (*tiled, "graph") if is_graph else tiled
     if is_graph:
         return (tiled[0], "graph") if _is_lone_hat(covariance) else ("graph",)
     is_short = all(short_groups(as_compact(term), _LONGEST_SUPPORT) for term in terms)
     return tiled if is_short else ()
+
+
+def _tiled_solvers(term: HatTerm | CompactTerm) -> tuple[str, ...]:
+    return ("band", "block") if term.scale.is_cpu else ("block",)
 
 
 def _is_graph(covariance: Covariance) -> bool:
@@ -155,8 +159,8 @@ def compact_draws(term: CompactTerm, variances: Tensor, count: int) -> Tensor:
     nugget = _DRAW_NUGGET * variances.amax(-1, keepdim=True).expand_as(variances)
     order = best_order([term])
     covariance = Covariance((replace(term, inputs=to_order(term.inputs, order)),), None, nugget)
-    factor = _factorize_tiled(covariance, ["block"])
-    assert isinstance(factor, BlockFactor)
+    factor = _factorize_tiled(covariance, _tiled_solvers(term))
+    assert factor is not None
     if not factor.logdet.isfinite().all():
         raise singular_error()
     return from_order(factor.draw(count), order)

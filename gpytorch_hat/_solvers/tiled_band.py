@@ -55,6 +55,11 @@ class TiledBandFactor(TiledFactor):
     def solve(self, rhs: Tensor) -> Tensor:
         return solve_bands(self._bands, rhs)
 
+    def draw(self, count: int) -> Tensor:
+        rows = pad_rows(self._noise.new_empty(len(self._bands), count, self.size).normal_().numpy())
+        each_member(band_routines.correlate, self._bands, rows)
+        return torch.from_numpy(rows[..., : self.size]).mT
+
     def _slopes(
         self, weight: Tensor, left: Tensor, right: Tensor
     ) -> tuple[Tensor, Iterable[tuple[Tiles, Tensor]]]:

@@ -43,6 +43,10 @@ class TiledFactor(Factor):
         self._terms, self.size = [as_compact(t) for t in covariance.terms], self._noise.size(1)
 
     @abstractmethod
+    def draw(self, count: int) -> Tensor:
+        """Return ``(members, n, count)`` values whose covariance is the matrix."""
+
+    @abstractmethod
     def _slopes(
         self, weight: Tensor, left: Tensor, right: Tensor
     ) -> tuple[Tensor, Iterable[tuple[Tiles, Tensor]]]:

@@ -186,3 +186,11 @@ def test_a_long_series_solves_its_own_equations_on_any_number_of_threads(name, l
     kernel = HatKernel().double().eval()
     kernel.lengthscale = length
     assert_close(kernel(x.unsqueeze(-1)).evaluate_kernel() @ weights + 0.1 * weights, y)
+
+
+@pytest.mark.parametrize("name", ["band", "block"])
+def test_draws_have_the_matrix_for_their_covariance(name):
+    prior = describe("product hat", layout("random", 70).unsqueeze(0), 6.0)
+    covariance = Covariance(prior.terms, None, torch.full((1, 70), 0.1, dtype=torch.float64))
+    draws = factorize(covariance, [name])._inner.draw(20_000)[0]
+    assert (draws.cov() - matrix(covariance)[0]).abs().max() < 0.1
