@@ -44,10 +44,14 @@ class Column(NamedTuple):
 
 
 class Table(NamedTuple):
-    """Values of shape ``(n,)`` or ``(..., n, d)``, their columns, and any pandas index."""
+    """Values of shape ``(n,)`` or ``(..., n, d)``, their columns, and any pandas index.
+
+    ``were_single`` says of each column whether it came in float32, which may have merged inputs.
+    """
 
     values: Tensor
     columns: tuple[Column, ...]
+    were_single: tuple[bool, ...]
     labels: pd.Index | None = None
 
 
@@ -81,7 +85,7 @@ def read_table(
         if resolved and values.dtype == torch.int64:
             for column in values.reshape(-1, count).T:
                 _require_resolved(column.numpy(force=True), 1, name)
-        return Table(values.double(), (Column(),) * count)
+        return Table(values.double(), (Column(),) * count, (values.dtype == torch.float32,) * count)
 
     labels = values.index if isinstance(values, pd.Series | pd.DataFrame) else None
     frame, rows = _as_frame(values)
@@ -97,14 +101,15 @@ def read_table(
             if like and k < len(like):
                 wanted = f"The model's inputs are {like[k]}"
             raise TypeError(
-                f"{wanted}, but {name} holds {error}. `pandas.to_datetime` and `pandas.to_numeric` "
-                "convert text."
+                f"{wanted}, but {name} holds {error}. Convert it by `pandas.to_numeric`, "
+                "`to_datetime` or `to_timedelta`."
             ) from None
         columns.append(column._replace(name=label if has_names else None))
     for column, expected in zip(columns, like or (), strict=False):
         _require_kind(column, expected, name)
     shape = rows if len(rows) == 1 else (*rows[:-1], len(columns))
-    return Table(torch.from_numpy(numbers.reshape(shape)), tuple(columns), labels)
+    were_single = tuple(each.kind == "f" and each.itemsize <= 4 for each in frame.dtypes)
+    return Table(torch.from_numpy(numbers.reshape(shape)), tuple(columns), were_single, labels)
 
 
 def _as_frame(values: Any) -> tuple[pd.DataFrame, tuple[int, ...]]:

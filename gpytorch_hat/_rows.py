@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ._errors import require_finite
-from ._kernels.gap_bounds import lengthscale_bound
+from ._kernels.gaps import line_gaps
 from ._numbers import Column, Series, Table, read_table
 
 
@@ -55,8 +55,9 @@ def read_rows(
     inputs, targets, variances = inputs[kept], targets[kept], variances[kept]
     if (variances < 0).any():
         raise ValueError(f"noise holds variances, but one is {variances.min():g}.")
-    if getattr(x, "dtype", None) in (torch.float32, np.float32) and (inputs != inputs[0]).any():
-        lengthscale_bound(inputs.float())  # Raises if float32 has lost the gaps.
+    for column, was_single in zip(inputs.T, table.were_single, strict=True):
+        if was_single:
+            line_gaps(column.float(), False)  # Raises if float32 has lost the gaps.
 
     kept = ~_find_copies(inputs, targets, variances)
     is_shared = known.numel() == 1 and bool(known > 0)

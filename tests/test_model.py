@@ -136,6 +136,12 @@ def test_no_noise_interpolates_unless_the_data_contradict_themselves():
         ([0, 1, 2], [0, 1, 2], [1, 1], "1 or 3 variances"),
         ([0, 1, 2], [0, 1, 2], -1, "one is -1"),
         (np.float32(1.7e9 + 60 * np.arange(50)), COUNTS, None, "float32 has lost the gaps"),
+        (
+            pd.DataFrame({"t": np.float32(SECONDS // 60 + 1.7e9), "u": COUNTS}),
+            COUNTS,
+            None,
+            "float32",
+        ),
     ],
 )
 def test_bad_input(x, y, noise, cause):

@@ -23,9 +23,8 @@ def check_rule(rule: str) -> None:
 def as_inputs(x: Series) -> Tensor:
     """Return finite inputs as a tensor of shape ``(*batch, n, d)``."""
     if not isinstance(x, Tensor):  # The dtype says how far rounding may have moved the inputs.
-        is_single = getattr(x, "dtype", None) == np.float32
-        x = read_table(x, "x", resolved=True).values
-        x = x.float() if is_single else x
+        table = read_table(x, "x", resolved=True)
+        x = table.values.float() if all(table.were_single) else table.values
     x = x.detach()
     if x.dim() == 0 or x.numel() == 0:
         raise ValueError(f"x must have shape (n,) or (*batch, n, d), but has {tuple(x.shape)}.")
