@@ -20,7 +20,7 @@ PeakSearch = Generator[Tensor, Tensor, None]
 def search_line(
     line: Line, box: Tensor, lengthscales: Sequence[float], thorough: bool
 ) -> PeakSearch:
-    """PeakSearch the gaps in ``box`` that are not outages: their midpoints, then the worst in full.
+    """Search the gaps in ``box`` that are not outages: their midpoints, then the worst in full.
 
     Under hats the variance is a quadratic between the points ``x_k`` and ``x_k +- l``, so
     three values on each such piece give its exact peak.
@@ -65,7 +65,7 @@ def search_line(
 
 
 def search_box(x: Tensor, box: Tensor) -> PeakSearch:
-    """PeakSearch a box: an even sample and some corners, then ever closer around the worst points.
+    """Search a box: an even sample and some corners, then ever closer around the worst points.
 
     A column of ``x`` that lies wholly on the box's two faces is an indicator, and stays on them.
     """
