@@ -38,6 +38,12 @@ def require_finite(values: Tensor, name: str, advice: str = "") -> None:
         )
 
 
+def require_finite_mean(mean: Tensor) -> None:
+    """Raise a ``NanError``, which blames the hyperparameters, unless a prior mean is finite."""
+    if not mean.isfinite().all():
+        raise NanError("The prior mean is not finite; has the optimiser diverged?")
+
+
 def require_target_vector(targets: Tensor, count: int) -> None:
     """Raise a ``ValueError`` for targets that GPyTorch would broadcast to ``count`` series."""
     if targets.size(-1) != count:

@@ -22,6 +22,7 @@ from ._operators.exact import ExactLinearOperator, NoisyLinearOperator
 from ._operators.memo import Memo
 from ._operators.pointwise import KernelOperator, SumKernelOperator
 from ._operators.posterior import PosteriorLinearOperator
+from ._solvers.factor import explained_variance
 from ._training_data import columns, observations, observed_rows, prior, require_exact_gp
 
 _BLOCK = 1024  # Queries at a time for other kernels, whose covariances are dense.
@@ -114,8 +115,7 @@ class ModelCopy:
                 jitter = before[-1] - kernel.diagonal()
                 after.append(PosteriorLinearOperator(kernel, self.train).diagonal() + jitter)
             else:
-                columns = cross.mT.contiguous()
-                explained = (columns * self.train.solve(columns)).sum(-2)
+                explained = explained_variance(self.train.solve, cross.mT.contiguous())
                 after.append(before[-1] - explained.to(covariance.dtype))
         return self._by_task(before, after)
 

@@ -13,13 +13,13 @@ from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNorm
 from gpytorch.likelihoods.noise_models import FixedGaussianNoise
 from gpytorch.models import ExactGP
 from linear_operator.operators import LinearOperator
-from linear_operator.utils.errors import NanError
 from torch import Tensor
 
-from ._errors import require_finite
+from ._errors import require_finite, require_finite_mean
 from ._kernels.sum import evaluate, with_direct_solver
 from ._numbers import Clock, Column
 from ._operators.exact import ExactLinearOperator, hide_missing
+from ._tensors import align, take
 from ._upstream import is_interleaved
 
 
@@ -68,9 +68,7 @@ def _known_rows(is_known: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _take_rows(values: Tensor, rows: Tensor) -> Tensor:
-    batch = torch.broadcast_shapes(values.shape[:-2], rows.shape[:-1])
-    index = rows.unsqueeze(-1).expand(*batch, -1, values.size(-1))
-    return values.expand(*batch, -1, -1).gather(-2, index)
+    return take(*align(values, rows.unsqueeze(-1)))
 
 
 def _check_shapes(model: ExactGP) -> int:
@@ -145,8 +143,7 @@ def observations(
     covariance = model.likelihood(latent, *model.train_inputs).lazy_covariance_matrix
     if residual.detach().sum().isfinite():
         return with_direct_solver(covariance), residual, 0.0
-    if not latent.mean.isfinite().all():
-        raise NanError("The prior mean is not finite; has the optimiser diverged?")
+    require_finite_mean(latent.mean)
     return hide_missing(covariance, residual)
 
 

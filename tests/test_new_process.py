@@ -10,6 +10,16 @@ from helpers import run
 import gpytorch_hat
 
 
+@pytest.fixture
+def package(tmp_path):
+    """A copy of the source in `tmp_path`, with nothing compiled."""
+    return shutil.copytree(
+        Path(gpytorch_hat.__file__).parent,
+        tmp_path / "gpytorch_hat",
+        ignore=shutil.ignore_patterns("__pycache__"),
+    )
+
+
 @pytest.mark.slow
 def test_a_small_fit_imports_no_compiler_and_no_botorch():
     output = run("""
@@ -25,12 +35,7 @@ print({"numba", "botorch", "matplotlib"} & set(sys.modules))
 
 
 @pytest.mark.slow
-def test_a_read_only_install(tmp_path):
-    package = shutil.copytree(
-        Path(gpytorch_hat.__file__).parent,
-        tmp_path / "gpytorch_hat",
-        ignore=shutil.ignore_patterns("__pycache__"),
-    )
+def test_a_read_only_install(package, tmp_path):
     for folder in ("_elimination", "_solvers"):
         (package / folder / "__pycache__").touch()  # A file stops root too; permissions do not.
     output = run(f"""
@@ -47,12 +52,7 @@ print(band.__file__.startswith(sys.path[0]), band.solve.stats.cache_path)
 
 
 @pytest.mark.slow
-def test_a_change_to_inlined_code_is_compiled_anew(tmp_path):
-    package = shutil.copytree(
-        Path(gpytorch_hat.__file__).parent,
-        tmp_path / "gpytorch_hat",
-        ignore=shutil.ignore_patterns("__pycache__"),
-    )
+def test_a_change_to_inlined_code_is_compiled_anew(package, tmp_path):
     code = f"""
 import sys, torch
 sys.path.insert(0, {str(tmp_path)!r})

@@ -12,6 +12,7 @@ from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrateg
 from linear_operator.operators import DiagLinearOperator, LinearOperator, to_linear_operator
 from torch import Tensor
 
+from .._operators.dense import active_columns
 from .._operators.pointwise import KernelOperator
 from .._upstream import was_made_with_gradients
 from .strategy import ExactPredictionStrategy
@@ -27,7 +28,7 @@ class ExactLazyKernel(LazyEvaluatedKernelTensor):
     @classmethod
     def of(cls, kernel: Kernel, x: Tensor) -> Self:
         """Return ``kernel(x)``."""
-        x = x if kernel.active_dims is None else x.index_select(-1, kernel.active_dims)
+        (x,) = active_columns(kernel, [x])
         return cls(x, x, kernel)
 
     def evaluate_kernel(self) -> LinearOperator:

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from .._errors import DeformationWarning
+from .._operators.dense import active_columns
 from .._operators.pointwise import KernelOperator
 from .._upstream import is_loading_samples
 from .base import ExactKernel, floating
@@ -107,8 +108,7 @@ class CompactKernel(ExactKernel):
         Raises:
             ValueError: If ``x`` is not finite or has fewer than two distinct points.
         """
-        x = as_inputs(x)
-        x = x if self.active_dims is None else x.index_select(-1, self.active_dims)
+        (x,) = active_columns(self, [as_inputs(x)])
         self._place(self._measure(x), keep_if_below=False)
         self._history = None
         return self

@@ -9,10 +9,9 @@ from gpytorch.lazy import LazyEvaluatedKernelTensor
 from gpytorch.likelihoods import Likelihood
 from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrategy
 from linear_operator.operators import DenseLinearOperator, LinearOperator, ZeroLinearOperator
-from linear_operator.utils.errors import NanError
 from torch import Tensor
 
-from .._errors import require_finite, require_memory, require_target_vector
+from .._errors import require_finite, require_finite_mean, require_memory, require_target_vector
 from .._operators.exact import NoisyLinearOperator, hide_missing
 from .._operators.memo import Memo
 from .._operators.pointwise import KernelOperator
@@ -118,8 +117,7 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
         train = marginal.lazy_covariance_matrix
         residual = self.train_labels.double() - mean.double()
         if not residual.detach().sum().isfinite():
-            if not mean.isfinite().all():
-                raise NanError("The prior mean is not finite; has the optimiser diverged?")
+            require_finite_mean(mean)
             if settings.observation_nan_policy.value() != "ignore":
                 train, residual, _ = hide_missing(train, residual)
             advice = 'Leave those rows out, or predict under `observation_nan_policy("mask")`.'

@@ -58,8 +58,7 @@ class SumKernel(ExactKernel, AdditiveKernel):
         super().__init__(*kernels)
 
     def observe(self, x: Tensor) -> None:
-        for kernel in self.kernels:
-            observe(kernel, *active_columns(kernel, [x]))
+        _observe_parts(self, x)
 
     def operator(self, inputs: list[Tensor]) -> SumKernelOperator:
         return SumKernelOperator(*(operator for _, operator in split_terms(self, inputs)))
@@ -75,8 +74,7 @@ class ExactProductKernel(ExactKernel, ProductKernel):
     """What ``HatKernel() * other`` gives: a stock product that is solved as in a ``SumKernel``."""
 
     def observe(self, x: Tensor) -> None:
-        for kernel in self.kernels:
-            observe(kernel, *active_columns(kernel, [x]))
+        _observe_parts(self, x)
 
     def operator(self, inputs: list[Tensor]) -> ProductOperator:
         return _product(self, inputs)
@@ -116,13 +114,17 @@ def observe(kernel: Kernel, x: Tensor) -> None:
     if type(kernel) is ScaleKernel:
         observe(kernel.base_kernel, x)
     elif type(kernel) in (AdditiveKernel, ProductKernel):
-        for part in kernel.kernels:
-            observe(part, *active_columns(part, [x]))
+        _observe_parts(kernel, x)
     elif isinstance(kernel, ExactKernel):
         kernel.observe(x)
     elif any(isinstance(module, CompactKernel) for module in kernel.modules()):
         # A user's kernel may transform its inputs, so only running it shows what its hats see.
         kernel_matrix(kernel, x, x).evaluate_kernel()
+
+
+def _observe_parts(kernel: AdditiveKernel | ProductKernel, x: Tensor) -> None:
+    for part in kernel.kernels:
+        observe(part, *active_columns(part, [x]))
 
 
 def evaluate(covariance: LinearOperator) -> LinearOperator:

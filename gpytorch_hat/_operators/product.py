@@ -42,7 +42,7 @@ class ProductOperator(CompactOperator):
 
         def place(tensor: Tensor) -> slice:
             start = sum(piece.size(-1) for piece in pieces)
-            pieces.append(collapse(tensor, tensor.dim() - 2))
+            pieces.append(tensor)
             return slice(start, start + tensor.size(-1))
 
         for factor in factors:

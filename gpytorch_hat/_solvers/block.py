@@ -13,7 +13,7 @@ from .._tensors import block_size
 from .block_plan import BlockPlan, Elimination, Pool, Slots, alike
 from .covariance import Covariance
 from .envelope import Terms, Windows
-from .tiled_factor import TiledFactor
+from .tiled_factor import MEMORY_ADVICE, TiledFactor
 from .tiles import TiledMatrix, Tiles, consecutive, is_first, runs
 
 
@@ -74,8 +74,7 @@ class BlockFactor(TiledFactor):
         largest = int(self._plan.padded.max())
         what = f"The factor of {self.size:,} observations, in blocks of up to {largest:,},"
         size = 8 * len(self._noise) * (copies * self._plan.entries + 4 * largest**2)
-        advice = "Its size grows with the observations in a support, so bound the lengthscale."
-        require_memory(size, self._plan.device, what, advice)
+        require_memory(size, self._plan.device, what, MEMORY_ADVICE)
 
     def _lay_out(self) -> dict[Pool, tuple[Slots, Slots]]:
         """Return the blocks of the rows and the columns of each pool's entries, less any fill."""

@@ -16,7 +16,7 @@ from .covariance import Covariance
 from .envelope import Terms, Windows
 from .factor import Gradients
 from .matern_routines import Shape, fill_entries, shapes, sum_slopes
-from .tiled_factor import TiledFactor
+from .tiled_factor import MEMORY_ADVICE, TiledFactor
 from .tiles import Strips, TiledMatrix, Tiles, view_tiles
 
 
@@ -135,8 +135,7 @@ class MaternBandFactor(TiledBandFactor):
 
 def _new_entries(strips: Strips, members: int) -> Tensor:
     what = f"A band of {members * strips.size:,} entries"
-    advice = "Its size grows with the observations in a support, so bound the lengthscale."
-    require_memory(8 * members * strips.size, torch.device("cpu"), what, advice)
+    require_memory(8 * members * strips.size, torch.device("cpu"), what, MEMORY_ADVICE)
     return torch.from_numpy(aligned(members * strips.size).reshape(members, -1))
 
 

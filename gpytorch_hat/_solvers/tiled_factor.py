@@ -13,6 +13,7 @@ from .envelope import Terms, Windows, as_compact
 from .factor import Factor, Gradients
 from .tiles import TiledMatrix, Tiles, sort_points
 
+MEMORY_ADVICE = "Its size grows with the observations in a support, so bound the lengthscale."
 # Selected inversion subtracts terms as large as the inverse. It keeps eight digits if the noise or
 # else every pivot has this share of the largest variance.
 _LEAST_NOISE, _LEAST_PIVOT = 1e-6, 1e-4

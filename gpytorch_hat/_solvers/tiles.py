@@ -9,12 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._tensors import block_size, sorting, to_order
+from .._tensors import block_size, chunk_size, sorting, to_order
 from .covariance import CompactTerm
 from .envelope import Terms, Windows, windows
 
 ALIGNMENT = 8  # Strips start at a multiple of this column, and their widths are multiples too.
-_CPU_PIECE, _DEVICE_PIECE = 2**17, 2**26  # Entries at a time; the CPU's should stay in its cache.
 _TALLEST_STRIP = 256
 
 
@@ -111,7 +110,7 @@ class TiledMatrix:
     def _pieces(self, tiles: Tiles) -> Iterator[tuple[tuple[slice, ...], Tiles]]:
         """Split tiles into pieces of bounded size, each with its place among the values."""
         (count, height), width = tiles.rows.shape, tiles.columns.size(1)
-        entries = (_CPU_PIECE if self._like.is_cpu else _DEVICE_PIECE) // len(self._like)
+        entries = chunk_size(self._like)
         step, rows_step = max(1, entries // (height * width)), max(1, entries // width)
         for first in range(0, count, step):
             chosen = slice(first, first + step)
