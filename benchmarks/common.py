@@ -47,6 +47,21 @@ def series(n, layout="random", seed=0):
     return torch.tensor(x), torch.tensor(np.sin(x / 20) + 0.3 * random.normal(size=n))
 
 
+def tapered(x, y, b, taper=HatKernel):
+    model = Tutorial(x, y, taper() * gpytorch.kernels.MaternKernel(1.5))
+    first, second = model.covar_module.base_kernel.kernels
+    first.lengthscale, second.lengthscale = float(b), b / 3
+    return model
+
+
+DEVICE_CASES = [*(("hat", b) for b in (3, 30, 64, 200, 1000, 30_000, 10**6)), ("Matérn x hat", 30)]
+
+
+def million_points(kernel, b):
+    x, y = series(10**6)
+    return Tutorial(x, y, None, b) if kernel == "hat" else tapered(x, y, b)
+
+
 def add_series_option(parser):
     parser.add_argument(
         "--series",

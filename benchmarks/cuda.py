@@ -1,44 +1,44 @@
-"""Time a training step and a prediction on a CUDA device, and compare the step with the CPU's."""
+"""Time a step and a prediction at a million points on a CUDA device, and compare with the CPU."""
 
 import torch
-from common import Tutorial, header, row, seconds, series, training_step
-from products import tapered
+from common import DEVICE_CASES, header, million_points, row, seconds, training_step
 
 from gpytorch_hat import solver
 
-MILLION = 1_000_000
-
 
 def waited_for(function):
-    return seconds(lambda: (function(), torch.cuda.synchronize()), 0.3)
+    return seconds(lambda: (function(), torch.cuda.synchronize()), 0.2)
 
 
-def gradients(model):
+@torch.no_grad()
+def predict(model):
+    """Factorise afresh, and predict beside every input."""
+    posterior = model.train().eval()(model.train_inputs[0] + 0.3)
+    return posterior.mean, posterior.variance
+
+
+def results(model):
     training_step(model)()
-    return torch.cat([raw.grad.flatten().cpu() for raw in model.parameters()])
+    return torch.cat([raw.grad.flatten() for raw in model.parameters()]), *predict(model)
 
 
-def measure(name, model, b):
-    expected = gradients(model)
-    model.cuda()
-    difference = (gradients(model) - expected).abs().max() / expected.abs().max()
+def measure(kernel, b):
+    model = million_points(kernel, b)
+    expected, on_cpu = results(model), seconds(training_step(model), 0, least=1)
+    pairs = zip(results(model.cuda()), expected, strict=True)
+    # The mean and the variance are in units of the prior's, as the targets have a spread near one.
+    difference = max((a.cpu() - b).abs().max() / b.abs().max().clamp_min(1) for a, b in pairs)
     torch.cuda.reset_peak_memory_stats()
     step, peak = waited_for(training_step(model)), torch.cuda.max_memory_allocated() / 1e9
-    queries = model.train_inputs[0] + 0.3
-    variance = waited_for(torch.no_grad()(lambda: model.train().eval()(queries).variance))
-    figures = f"{step:.3f}", f"{peak:.1f}", f"{variance:.2f}", f"{difference:.0e}"
-    row(name, f"{b:,}", solver(model), *figures)
+    prediction = waited_for(lambda: predict(model))
+    figures = f"{step:.3f}", f"{on_cpu / step:.0f}x", f"{peak:.1f}", f"{prediction:.2f}"
+    row(kernel, f"{b:,}", solver(model), *figures, f"{difference:.0e}")
 
 
 if __name__ == "__main__":
-    print(torch.cuda.get_device_name(), "with", torch.get_num_threads(), "threads on the host\n")
-    columns = (
-        "step, s",
-        "peak GB",
-        "mean and variance at n points, s",
-        "gradient, against the CPU's",
-    )
-    header("kernel (n = 1,000,000)", "b", "solver", *columns)
-    for b in (3, 30, 64, 1000, MILLION):
-        measure("hat", Tutorial(*series(MILLION), None, b), b)
-    measure("Matern x hat", tapered(*series(MILLION), 30), 30)
+    card, threads = torch.cuda.get_device_name(), torch.get_num_threads()
+    print(f"{card}, torch {torch.__version__}, and {threads} threads on the host.\n")
+    columns = "step, s", "over the host", "peak GB", "mean and variance at n points, s"
+    header("kernel", "b", "solver", *columns, "largest difference from the CPU")
+    for case in DEVICE_CASES:
+        measure(*case)

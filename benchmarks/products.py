@@ -4,19 +4,12 @@ import argparse
 
 import numpy as np
 import torch
-from common import Tutorial, header, in_new_process, row, seconds, series, training_step
-from gpytorch.kernels import IndexKernel, MaternKernel, PiecewisePolynomialKernel
+from common import Tutorial, header, in_new_process, row, seconds, series, tapered, training_step
+from gpytorch.kernels import IndexKernel, PiecewisePolynomialKernel
 from scipy.linalg import cho_solve_banded, cholesky_banded
 from threadpoolctl import threadpool_limits
 
 from gpytorch_hat import HatKernel, solver
-
-
-def tapered(x, y, b, taper=HatKernel):
-    model = Tutorial(x, y, taper() * MaternKernel(1.5))
-    first, second = model.covar_module.base_kernel.kernels
-    first.lengthscale, second.lengthscale = float(b), b / 3
-    return model
 
 
 def step_time(n, b, layout="random"):

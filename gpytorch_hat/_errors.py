@@ -53,6 +53,18 @@ def require_target_vector(targets: Tensor, count: int) -> None:
         )
 
 
+def require_float64(device: torch.device) -> None:
+    """Raise a ``TypeError`` for a device that cannot hold float64, such as Apple's MPS."""
+    try:
+        torch.empty(0, dtype=torch.float64, device=device)
+    except TypeError:
+        raise TypeError(
+            f"The device {device} has no float64, which the exact solvers and the bounds need even "
+            "in a float32 model. Keep the model and its data on the CPU; `model.cpu()` brings "
+            "back any part of your own that has moved."
+        ) from None
+
+
 def singular_error() -> NotPSDError:
     """Return the error for a matrix that no solver could factorise."""
     return NotPSDError(

@@ -14,7 +14,7 @@ from gpytorch.models import ExactGP
 from torch import Tensor
 
 from ._exact_gp import RowNoiseLikelihood, exact_posterior, exact_prior, predicts_exactly
-from ._kernels.base import pop_structure, write_structure
+from ._kernels.base import NeedsFloat64, pop_structure, write_structure
 from ._kernels.constraints import AffineInterval, LogInterval
 from ._kernels.hat import HatKernel
 from ._kernels.periodic import PeriodicHatKernel
@@ -36,7 +36,7 @@ _LEAST_NOISE = 1e-10  # As a share of the targets' variance.
 _MOST_VARIANCE = 1e12
 
 
-class HatGP(ExactGP):
+class HatGP(NeedsFloat64, ExactGP):
     """An ``ExactGP`` with a constant mean, a scaled :class:`HatKernel` and Gaussian noise.
 
     It works in float64 and in the units of ``x`` and ``y``; its raw parameters carry no unit.

@@ -10,6 +10,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from ._errors import require_float64
+
 Series = Tensor | ArrayLike
 Kind = Literal["numbers", "datetimes", "timedeltas"]
 
@@ -80,6 +82,7 @@ def read_table(
         ValueError: If a column of ``like`` is missing, or the data cannot be resolved.
     """
     if isinstance(values, Tensor):
+        require_float64(values.device)
         values = torch.atleast_1d(values)
         count = values.size(-1) if values.dim() > 1 else 1
         if resolved and values.dtype == torch.int64:
@@ -109,7 +112,7 @@ def read_table(
         _require_kind(column, expected, name)
     shape = rows if len(rows) == 1 else (*rows[:-1], len(columns))
     were_single = tuple(each.kind == "f" and each.itemsize <= 4 for each in frame.dtypes)
-    return Table(torch.from_numpy(numbers.reshape(shape)), tuple(columns), were_single, labels)
+    return Table(torch.as_tensor(numbers.reshape(shape)), tuple(columns), were_single, labels)
 
 
 def _as_frame(values: Any) -> tuple[pd.DataFrame, tuple[int, ...]]:

@@ -75,9 +75,12 @@ def align(*tensors: Tensor) -> list[Tensor]:
 
 
 def sorting(values: Tensor) -> Tensor | None:
-    """Return the order that sorts the last dimension, or None if it is sorted already."""
+    """Return the order that sorts the last dimension, or None if it is sorted already.
+
+    A GPU always sorts, which is quicker than waiting to hear whether it must.
+    """
     values = values.detach()
-    if (values[..., 1:] >= values[..., :-1]).all():
+    if values.is_cpu and (values[..., 1:] >= values[..., :-1]).all():
         return None
     # As one vector of integers in the same order, torch sorts them by radix, four times as fast.
     bits = values.double().view(torch.int64).squeeze()
@@ -113,16 +116,17 @@ def put(values: Tensor, order: Tensor) -> Tensor:
 
 def prefix_sums(values: Tensor) -> Tensor:
     """Return the ``n + 1`` sums of the first rows, from none to all."""
-    return torch.nn.functional.pad(values, (0, 0, 1, 0)).cumsum(-2)
+    # A GPU scans any dimension but the last with one thread for each column.
+    return torch.nn.functional.pad(values.mT, (1, 0)).cumsum(-1).mT
 
 
 def random_walk(times: Tensor, count: int, longest_step: float) -> Tensor:
     """Draw ``count`` Brownian paths at times in any order, with longer steps cut short."""
-    if (order := sorting(times.mT)) is not None:
-        path = random_walk(take(times, order.mT), count, longest_step)
-        return put(path, order.mT)
+    order = sorting(times.mT)
+    times = times if order is None else take(times, order.mT)
     steps = times.diff(dim=-2).clamp(torch.finfo(times.dtype).tiny, longest_step).sqrt()
-    return prefix_sums(steps * steps.new_empty(*steps.shape[:-1], count).normal_())
+    path = prefix_sums(steps * steps.new_empty(*steps.shape[:-1], count).normal_())
+    return path if order is None else put(path, order.mT)
 
 
 def gaussian_draws(covariance: Tensor, batch: torch.Size, count: int) -> Tensor:

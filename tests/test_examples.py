@@ -35,7 +35,7 @@ def run(folder, *arguments):
         ("traffic_state --minutes 20", {"wave speed: -1": 1, "RMSE": 1}),
         ("paper_figures", {"saved": 1}),
         ("signal_timing --runs 1 --iterations 3", {"median delay": 2}),
-        ("gpu_training --detectors 3 --points 1000", {"is ok": 3}),
+        ("gpu_training --points 5000", {"\nok:": 1, "at 5,000 new times: RMSE 0.0": 1}),
         ("dask_network --detectors 4", {"is ok": 3, "detector 1 failed: y holds no value": 1}),
     ],
 )

@@ -15,15 +15,22 @@ from .cpu_routines import (
     substitute_backward,
     substitute_forward,
 )
+from .graph import Graph
 from .jit import Floats, Ints, aligned, each_member
-from .plan import Plan
+from .plan import Plan, plan_elimination
 from .simd import LANES
 
 
 class CpuLaplacian:
     """A ``Laplacian`` whose results do not depend on the number of threads, to the last bit."""
 
-    def __init__(self, plans: list[Plan], weight: Tensor, ground: int, border: int) -> None:
+    def __init__(self, graph: Graph) -> None:
+        weight, ground, border = graph.weight.detach(), graph.ground, graph.border
+        threads = torch.get_num_threads() // len(weight)
+        plans = each_member(
+            lambda *arrays: plan_elimination(*arrays, ground, border, graph.cut_size, threads),
+            *(each.numpy() for each in (graph.head, graph.tail, graph.event, graph.reach)),
+        )
         self._members, self._shape = [_Member(plan, ground) for plan in plans], weight.shape
         require_memory(
             sum(member.memory for member in self._members),

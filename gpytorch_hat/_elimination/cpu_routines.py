@@ -14,9 +14,8 @@ have either sign and do not count towards ``d``.
 import math
 from typing import NamedTuple
 
-from .dissection import Tree
 from .jit import Floats, Ints, routine, subroutine
-from .plan import Fronts
+from .plan import Fronts, Tree
 from .simd import LANES, between, fma, load, splat, store, total
 
 _PANEL = 32  # Pivots handled between two matrix products.

@@ -17,36 +17,39 @@ import numpy as np
 
 from .jit import Ints, routine, subroutine
 
-_LEAF_EDGES = 60
 _LEFT, _ENTERED = 0, 1
 
 
-class Tree(NamedTuple):
+class Boxes(NamedTuple):
     """A binary tree of boxes in preorder: the first child of ``f`` is ``f + 1``."""
 
     parent: Ints
     second: Ints  # The second child, or 0 for a leaf.
-    edge_start: Ints  # Leaf `f` owns `edges[edge_start[f] : edge_start[f + 1]]`.
-    edges: Ints
+    depth: Ints
+    runs: Ints  # A row for each run of edges: its leaf, its start and its stop. The leaves ascend.
 
 
-def dissect(event: Ints, reach: Ints, cut_size: float) -> Tree:
-    """Split edges into a tree of boxes; a cut along the cylinder severs ``cut_size`` a ring.
+def line_up(event: Ints, reach: Ints) -> tuple[Ints, Ints]:
+    """Return the order of the edges along the helix, and the window at each.
 
     An edge is met as observation ``event`` enters, or as ``event - n`` leaves, which is when
     ``reach`` of them have entered.
     """
-    count = len(event)
-    order, window = np.empty(count, np.int32), np.empty((count, 2), np.int32)
+    order, window = np.empty(len(event), np.int32), np.empty((len(event), 2), np.int32)
     _line_up(event, reach, np.zeros(2 * len(reach), np.int32), order, window)
+    return order, window
+
+
+def dissect(window: Ints, cut_size: float, leaf_edges: int) -> Boxes:
+    """Split lined-up edges into boxes; a cut along the cylinder severs ``cut_size`` a ring."""
+    count = len(window)
     # These sizes bound the worst case. Pages that stay untouched cost nothing.
-    parent, second, edge_start = np.empty((3, 2 * count + 1), np.int32)
-    edges = np.empty(count, np.int32)
+    parent, second, depth = np.empty((3, 2 * count + 1), np.int32)
+    tree = Boxes(parent, second, depth, np.empty((count, 3), np.int32))
     runs, spare = np.empty((2, count, 2), np.int32)
     pending = np.empty((count, 4), np.int32)
-    tree = Tree(parent, second, edge_start, edges)
-    boxes = _dissect(order, window, cut_size, tree, runs, spare, pending)
-    return Tree(parent[:boxes].copy(), second[:boxes].copy(), edge_start[: boxes + 1].copy(), edges)
+    boxes, placed = _dissect(window, cut_size, leaf_edges, tree, runs, spare, pending)
+    return Boxes(*(each[:boxes].copy() for each in tree[:3]), tree.runs[:placed])
 
 
 @routine
@@ -69,17 +72,17 @@ def _line_up(event: Ints, reach: Ints, cursor: Ints, order: Ints, window: Ints) 
 
 @routine
 def _dissect(
-    order: Ints,
     window: Ints,
     cut_size: float,
-    tree: Tree,
+    leaf_edges: int,
+    tree: Boxes,
     runs: Ints,
     spare: Ints,
     pending: Ints,
-) -> int:
+) -> tuple[int, int]:
     # `runs` is a stack of (start, stop) pairs, and the current box is `runs[bottom:top]`.
     # `pending` holds the boxes below it as (bottom, parent, edge count, is a whole cylinder).
-    parent, second, edge_start, edges = tree
+    parent, second, depth, leaf_runs = tree
     box = waiting = placed = bottom = top = entered = 0
     for e in range(len(window)):
         if e == 0 or window[e, _LEFT] >= entered:
@@ -89,8 +92,8 @@ def _dissect(
 
     above, count, whole = -1, len(window), 1
     while True:
-        parent[box], second[box], edge_start[box] = above, 0, placed
-        if count > _LEAF_EDGES:
+        parent[box], second[box], depth[box] = above, 0, depth[above] + 1 if box else 0
+        if count > leaf_edges:
             middle, lower, severed = _best_ring_cut(window, runs, bottom, top, count)
             # A whole cylinder falls apart only when it is cut along two lines.
             if 4.0 * cut_size * (top - bottom) * (1 + whole) < severed:
@@ -102,12 +105,11 @@ def _dissect(
             bottom, above, count = middle, box, count - lower
         else:
             for r in range(bottom, top):
-                for e in range(runs[r, 0], runs[r, 1]):
-                    edges[placed] = order[e]
-                    placed += 1
+                leaf_runs[placed, 0] = box
+                leaf_runs[placed, 1], leaf_runs[placed, 2] = runs[r, 0], runs[r, 1]
+                placed += 1
             if waiting == 0:
-                edge_start[box + 1] = placed
-                return box + 1
+                return box + 1, placed
             waiting -= 1
             top, bottom, above = bottom, pending[waiting, 0], pending[waiting, 1]
             count, whole = pending[waiting, 2], pending[waiting, 3]

@@ -1,4 +1,4 @@
-"""The symbolic analysis: which nodes each front holds and eliminates, and on which thread.
+"""The symbolic analysis on the CPU: the nodes that each front holds and eliminates, and its thread.
 
 A node is eliminated in the smallest box that holds all its edges, so the pivots of a box are the
 separator between its two children. That is valid for any tree: a poor dissection costs time, never
@@ -10,10 +10,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .dissection import Tree, dissect
+from .dissection import dissect, line_up
 from .jit import Ints, in_threads, routine, subroutine
 
 _EDGES_PER_THREAD = 12_000  # With fewer, starting a thread costs more than it saves.
+_LEAF_EDGES = 60
+
+
+class Tree(NamedTuple):
+    """A dissection's boxes, with the edges of each."""
+
+    parent: Ints
+    second: Ints
+    edge_start: Ints  # Leaf `f` owns `edges[edge_start[f] : edge_start[f + 1]]`.
+    edges: Ints
 
 
 class Schedule:
@@ -64,7 +74,7 @@ class Fronts(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """The elimination of one graph, whatever its weights and whichever device does the work."""
+    """The elimination of one graph, whatever its weights."""
 
     tree: Tree
     fronts: Fronts
@@ -82,7 +92,10 @@ def plan_elimination(
     threads: int,
 ) -> Plan:
     """Dissect a graph whose edge ``e`` joins ``head[e]`` and ``tail[e]``, and list its fronts."""
-    tree = dissect(event, reach, cut_size)
+    order, window = line_up(event, reach)
+    parent, second, _, runs = dissect(window, cut_size, _LEAF_EDGES)
+    tree = Tree(parent, second, np.zeros(len(parent) + 1, np.int32), np.empty_like(order))
+    _list_edges(runs, order, tree)
     schedule, degree = Schedule(tree, threads), np.zeros(ground + 1 + border, np.int32)
     degree[ground:] = 1  # An edge that no box holds keeps these nodes to the end.
     _count_edges(head, tail, degree)
@@ -113,6 +126,18 @@ def _list_fronts(
         if min(*tops, top) >= 0:
             top = fill(fork, fork + 1, top, len(nodes))
     return fronts._replace(nodes=nodes[:top], slot=slot[:top]) if min(*tops, top) >= 0 else None
+
+
+@routine
+def _list_edges(runs: Ints, order: Ints, tree: Tree) -> None:
+    placed = 0
+    for r in range(len(runs)):
+        for e in range(runs[r, 1], runs[r, 2]):
+            tree.edges[placed] = order[e]
+            placed += 1
+        tree.edge_start[runs[r, 0] + 1] = placed
+    for box in range(len(tree.parent)):
+        tree.edge_start[box + 1] = max(tree.edge_start[box], tree.edge_start[box + 1])
 
 
 @routine

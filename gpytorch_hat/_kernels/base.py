@@ -2,6 +2,7 @@
 
 import json
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import torch
@@ -12,6 +13,7 @@ from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrateg
 from linear_operator.operators import DiagLinearOperator, LinearOperator, to_linear_operator
 from torch import Tensor
 
+from .._errors import require_float64
 from .._operators.dense import active_columns
 from .._operators.pointwise import KernelOperator
 from .._upstream import was_made_with_gradients
@@ -54,7 +56,15 @@ class ExactLazyKernel(LazyEvaluatedKernelTensor):
         return self.evaluate_kernel().add_diagonal(diag)
 
 
-class ExactKernel(Kernel):
+class NeedsFloat64(torch.nn.Module):
+    """A module that refuses a device without float64 before any of it has moved."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
+        require_float64(fn(torch.empty(0, dtype=torch.float32, device="cpu")).device)
+        return super()._apply(fn, *args, **kwargs)
+
+
+class ExactKernel(NeedsFloat64, Kernel):
     """A kernel that gives one of the package's operators, and predicts exactly with it."""
 
     _STRUCTURE: ClassVar[tuple[str, ...]] = ()  # Attributes that a `state_dict` saves and restores.

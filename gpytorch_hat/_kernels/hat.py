@@ -95,7 +95,7 @@ def hat_matmul(rows: Tensor, columns: Tensor, lengthscale: Tensor, rhs: Tensor) 
     """
     rows, x, lengthscale, rhs = align(rows, columns, lengthscale, rhs)
     # Look-ups in order stay in the cache.
-    if rows.size(-2) > _CACHED and (order := sorting(rows.mT)) is not None:
+    if rows.is_cpu and rows.size(-2) > _CACHED and (order := sorting(rows.mT)) is not None:
         return put(hat_matmul(take(rows, order.mT), x, lengthscale, rhs), order.mT)
     if (order := sorting(x.mT)) is not None:
         x, rhs = take(x, order.mT), take(rhs, order.mT)
@@ -106,7 +106,7 @@ def hat_matmul(rows: Tensor, columns: Tensor, lengthscale: Tensor, rhs: Tensor) 
     cell = ((fixed - fixed[..., :1, :]) / (1.001 * length)).floor()
     opens = cell.diff(dim=-2, prepend=cell[..., :1, :] - 1) > 0
     count = torch.arange(x.size(-2), device=x.device).unsqueeze(-1)
-    cell_start = (count * opens).cummax(-2).values
+    cell_start = (count * opens).mT.cummax(-1).values.mT
     origin = take(fixed, cell_start)
     mass, moment = prefix_sums(rhs), prefix_sums(rhs * (x - origin))
 

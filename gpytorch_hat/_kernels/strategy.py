@@ -115,7 +115,7 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
             prior = prior._getitem(slice(None), slice(None), *members)
         marginal = self.likelihood(MultivariateNormal(mean, prior), self.train_inputs)
         train = marginal.lazy_covariance_matrix
-        residual = self.train_labels.double() - mean.double()
+        residual = self.train_labels.to(mean.device, torch.float64) - mean.double()
         if not residual.detach().sum().isfinite():
             require_finite_mean(mean)
             if settings.observation_nan_policy.value() != "ignore":

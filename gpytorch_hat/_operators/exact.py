@@ -12,7 +12,13 @@ from linear_operator.utils.errors import NanError
 from linear_operator.utils.warnings import NumericalWarning, PerformanceWarning
 from torch import Tensor
 
-from .._errors import require_dense_memory, require_finite, require_memory, require_target_vector
+from .._errors import (
+    require_dense_memory,
+    require_finite,
+    require_memory,
+    require_target_vector,
+    singular_error,
+)
 from .._solvers.choose import Choice, choose_solver, factorize
 from .._solvers.covariance import Covariance, DenseTerm
 from .._solvers.factor import Factor, System
@@ -71,9 +77,10 @@ class ExactLinearOperator(LinearOperator):
         tensors = (collapse(tensor, self.batch_dim).double() for tensor in self.representation())
         return self.representation_tree()(*tensors)
 
-    def system(self) -> System:
-        """Factorise this operator."""
-        return self.add_diagonal(torch.zeros((), dtype=self.dtype, device=self.device)).system()
+    def system(self, targets: Tensor | None = None) -> System:
+        """Factorise this operator, and check the factor and any columns of ``targets``."""
+        zero = torch.zeros((), dtype=self.dtype, device=self.device)
+        return self.add_diagonal(zero).system(targets)
 
     def solve(self, right_tensor: Tensor, left_tensor: Tensor | None = None) -> Tensor:
         solution = self.system().solve(self._as_columns(right_tensor)).to(self.dtype)
@@ -85,13 +92,12 @@ class ExactLinearOperator(LinearOperator):
     def inv_quad_logdet(
         self, inv_quad_rhs: Tensor | None = None, logdet: bool = False, reduce_inv_quad: bool = True
     ) -> tuple[Tensor | None, Tensor | None]:
-        system = self.system()
         if inv_quad_rhs is None:
             rhs = torch.zeros(self.size(-1), 1, device=self.device)
         else:
             rhs = self._as_columns(inv_quad_rhs)
-            require_finite(rhs.squeeze(-1), "The targets, less the mean,", "Leave those rows out.")
-            _refuse_broadcast_targets(rhs)
+        system = self.system(rhs)
+        _refuse_broadcast_targets(rhs)
         quad, det = system.inv_quad_logdet(rhs)
         quad = quad.to(self.dtype).expand(*self._batch_with(rhs), -1)
         return (
@@ -173,6 +179,20 @@ def as_exact(operator: LinearOperator) -> ExactLinearOperator:
     return MatrixOperator(operator.to_dense())
 
 
+def _check_system(logdet: Tensor, noise: Tensor, targets: Tensor | None) -> None:
+    """Name any fault. If there is none, a GPU is waited for only once."""
+    total = logdet.sum() if targets is None else logdet.sum() + targets.detach().sum()
+    has_noise = noise.sum() >= 0
+    if has_noise & total.isfinite():
+        return
+    if not has_noise:
+        raise NanError("The noise variance is NaN or negative; has the optimiser diverged?")
+    if not logdet.isfinite().all():
+        raise singular_error()
+    assert targets is not None
+    require_finite(targets.squeeze(-1), "The targets, less the mean,", "Leave those rows out.")
+
+
 def _refuse_broadcast_targets(rhs: Tensor) -> None:
     """Recognise ``y[:, None] - mean``, which is what GPyTorch makes of a column of targets."""
     n = rhs.size(-2)
@@ -210,10 +230,8 @@ class NoisyLinearOperator(ExactLinearOperator):
         """Return the solvers that this operator gets."""
         return choose_solver(self.size(-1), self.describe, self.solver)
 
-    def system(self) -> System:
+    def system(self, targets: Tensor | None = None) -> System:
         this = self.compact()
-        if not (this.noise.detach().sum() >= 0):
-            raise NanError("The noise variance is NaN or negative; has the optimiser diverged?")
         solvers, covariance = this.choice()
         if covariance is None and this.requires_grad and torch.is_grad_enabled():
             covariance = this._describe_densely()
@@ -222,6 +240,7 @@ class NoisyLinearOperator(ExactLinearOperator):
             return factorize(covariance or this._describe_densely(), solvers)
 
         factor = self.memo.get(this.representation(), compute) if self.memo else compute()
+        _check_system(factor.logdet, this.noise.detach(), targets)
         if covariance:
             return System(factor, covariance.tensors())
         # No gradient is wanted, but forward-mode differentiation must meet these and be refused.

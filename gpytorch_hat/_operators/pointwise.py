@@ -128,8 +128,10 @@ class PointwiseOperator(KernelOperator):
         return self._on(*choose(self, other.terms[0]))
 
     def describe(self) -> Covariance | None:
+        if self.is_symmetric and self._is_finite() & (self.scale > 0).all():
+            return self._describe()
         self.validate()
-        return self._describe() if self.is_symmetric and (self.scale > 0).all() else None
+        return None
 
     def validate(self) -> None:
         """Check the arguments.
@@ -137,17 +139,21 @@ class PointwiseOperator(KernelOperator):
         This is not done in a kernel's ``forward``: GPyTorch clears ``active_dims`` around that
         call, and would not put them back after an error.
         """
+        if self._is_finite():
+            return
+        for x in self.inputs:
+            require_finite(x, "The kernel's inputs")
+        raise NanError("A hyperparameter of the kernel is not finite; has the optimiser diverged?")
+
+    def _is_finite(self) -> Tensor:
+        """Test all the arguments at once, without waiting for a GPU."""
         if torch.jit.is_tracing():
             raise NotImplementedError(
                 "`torch.jit.trace` is not supported: these solvers choose their steps from the "
                 "data, which a trace would freeze. Save the model's `state_dict`, or pickle it."
             )
-        for x in self.inputs:
-            require_finite(x, "The kernel's inputs")
-        if not (self.parameter.detach().sum() + self.scale.detach().sum()).isfinite():
-            raise NanError(
-                "A hyperparameter of the kernel is not finite; has the optimiser diverged?"
-            )
+        sums = [each.detach().sum() for each in (self.parameter, *self.inputs)]
+        return sum(sums, self.scale.detach().sum()).isfinite()
 
     def to_dense(self) -> Tensor:
         self.validate()

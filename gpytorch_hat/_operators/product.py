@@ -113,7 +113,7 @@ class ProductOperator(CompactOperator):
         orders = [factor[0].order for factor in self._factors if len(factor) == 1]
         if len(orders) != 2 or self.x1.size(-1) != 2 or None in orders or orders.count(0) != 1:
             return term
-        if not torch.equal(*self.x1.unbind(-1)):
+        if not (self.x1.is_cpu and torch.equal(*self.x1.unbind(-1))):
             return term
         hat = orders.index(0)
         return replace(term, formula=TaperedMatern(max(filter(None, orders)), hat, 1 - hat))

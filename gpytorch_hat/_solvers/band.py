@@ -55,7 +55,7 @@ class HatBandFactor(Factor):
         return solve_bands(self._bands, rhs)
 
     def gradients(
-        self, logdet_weight: Tensor, left: Tensor, right: Tensor, needed: Collection[str]
+        self, logdet_weight: Tensor | None, left: Tensor, right: Tensor, needed: Collection[str]
     ) -> Gradients:
         members, n = len(self._bands), self.size
         by_noise = np.empty((members, n))
@@ -67,7 +67,12 @@ class HatBandFactor(Factor):
 
         rows = pad_rows(left.mT.numpy()), pad_rows(right.mT.numpy())
         sums = each_member(
-            differentiate, self._bands, logdet_weight.tolist(), *rows, by_noise, by_x
+            differentiate,
+            self._bands,
+            member_weights(logdet_weight, members),
+            *rows,
+            by_noise,
+            by_x,
         )
         by_lengthscale, by_scale = np.array(sums).T
         found = {
@@ -92,6 +97,11 @@ class HatBandFactor(Factor):
         out = np.empty(queries.shape)
         each_member(invert, self._bands, queries, out)
         return torch.from_numpy(out)
+
+
+def member_weights(logdet_weight: Tensor | None, members: int) -> list[float]:
+    """Return the weights as the compiled routines take them, which is zero for none."""
+    return [0.0] * members if logdet_weight is None else logdet_weight.tolist()
 
 
 def solve_bands(bands: list[Band], rhs: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from .._tensors import block_size
 from .block_plan import BlockPlan, Elimination, Pool, Slots, alike
 from .covariance import Covariance
 from .envelope import Terms, Windows
+from .factor import log_determinant
 from .tiled_factor import MEMORY_ADVICE, TiledFactor
 from .tiles import TiledMatrix, Tiles, consecutive, is_first, runs
 
@@ -30,11 +31,12 @@ class _Pools(dict[Pool, Tensor]):
         """Return values that take the place of spent entries; in their memory, if that is quick."""
         return self.read(slots).copy_(values) if isinstance(slots.index, slice) else values
 
-    def add(self, slots: Slots, values: Tensor, sign: int) -> None:
+    def subtract(self, slots: Slots, a: Tensor, b: Tensor) -> None:
+        """Subtract the product ``a b``."""
         if isinstance(slots.index, slice):
-            self.read(slots).add_(values, alpha=sign)
+            _subtract_product(self.read(slots), a, b)
         else:
-            self[slots.pool].index_add_(1, slots.index, values, alpha=sign)
+            self[slots.pool].index_add_(1, slots.index, a @ b, alpha=-1)
 
 
 class _Pivot(NamedTuple):
@@ -53,10 +55,7 @@ class BlockFactor(TiledFactor):
         super().__init__(covariance)
         self._plan, self.solves_per_inversion = plan, int(np.median(plan.padded))
         self._require_memory(2)
-        self._rows: dict[Pool, Tensor] = {}
-        for pool, chosen in alike(plan.padded, 0 * plan.padded):
-            lasts = plan.stops[chosen] - 1
-            self._rows[pool] = consecutive(plan.starts[chosen], lasts, pool[0], plan.device)
+        self._rows = plan.rows()
         self._is_real = {pool: is_first(rows) for pool, rows in self._rows.items()}
         self._tiles = self._lay_out()
 
@@ -68,7 +67,7 @@ class BlockFactor(TiledFactor):
         for step, (lower, _) in zip(plan.steps, self._pivots, strict=True):
             roots.write(step.block, lower.diagonal(0, -2, -1))
         self.pivots = self._gather(roots).square()
-        self._find_logdet()
+        self.logdet = log_determinant(self.pivots, self.diagonal + self._noise)
 
     def _require_memory(self, copies: float) -> None:
         largest = int(self._plan.padded.max())
@@ -82,7 +81,7 @@ class BlockFactor(TiledFactor):
         tiles = {pool: (Slots(pool, slice(None)),) * 2 for pool in self._rows}
         for pool, chosen in alike(plan.padded[1:], plan.padded[:-1]):
             later, earlier = (
-                _slots((size, 0), plan.block_slots[blocks], plan.device)
+                plan.slots((size, 0), plan.block_slots[blocks])
                 for size, blocks in zip(pool, (chosen + 1, chosen), strict=True)
             )
             tiles[pool] = later, earlier
@@ -101,7 +100,7 @@ class BlockFactor(TiledFactor):
     def _new_pools(self) -> _Pools:
         members, pools = len(self._noise), _Pools()
         for (rows, columns), count in self._plan.counts.items():
-            pools[rows, columns] = self._noise.new_empty(members, count, rows, columns or rows)
+            pools[rows, columns] = self._noise.new_zeros(members, count, rows, columns or rows)
         return pools
 
     def _assemble(self) -> _Pools:
@@ -122,12 +121,12 @@ class BlockFactor(TiledFactor):
         couplings = []
         for block, link, is_later in step.neighbours:
             coupling = _solve_lower(lower, _transposed(matrix.read(link), is_later))
-            matrix.add(block, coupling.mT @ coupling, -1)
+            matrix.subtract(block, coupling.mT, coupling)
             couplings.append(
                 _transposed(matrix.keep(link, _transposed(coupling, is_later)), is_later)
             )
         if step.fill:
-            matrix.write(step.fill, (couplings[1].mT @ couplings[0]).neg_())
+            matrix.subtract(step.fill, couplings[1].mT, couplings[0])
         return _Pivot(matrix.keep(step.block, lower), couplings)
 
     def _scatter(self, values: Tensor) -> _Pools:
@@ -151,13 +150,13 @@ class BlockFactor(TiledFactor):
         for step, (lower, couplings) in zip(self._plan.steps, self._pivots, strict=True):
             halves.append(_solve_lower(lower, vectors.read(step.block)))
             for neighbour, coupling in zip(step.neighbours, couplings, strict=True):
-                vectors.add(neighbour.block, coupling.mT @ halves[-1], -1)
+                vectors.subtract(neighbour.block, coupling.mT, halves[-1])
         for step, (lower, couplings) in zip(
             self._plan.steps[::-1], self._pivots[::-1], strict=True
         ):
             half = halves.pop()
             for neighbour, coupling in zip(step.neighbours, couplings, strict=True):
-                half -= coupling @ vectors.read(neighbour.block)
+                _subtract_product(half, coupling, vectors.read(neighbour.block))
             vectors.write(step.block, _solve_upper(lower, half))
         return self._gather(vectors)
 
@@ -165,9 +164,9 @@ class BlockFactor(TiledFactor):
         vectors = self._scatter(self._noise.new_zeros(*self._noise.shape, count))
         for step, (lower, couplings) in zip(self._plan.steps, self._pivots, strict=True):
             white = lower.new_empty(*lower.shape[:-1], count).normal_()
-            vectors.add(step.block, lower @ white, 1)
+            vectors.subtract(step.block, lower, white)
             for neighbour, coupling in zip(step.neighbours, couplings, strict=True):
-                vectors.add(neighbour.block, coupling.mT @ white, 1)
+                vectors.subtract(neighbour.block, coupling.mT, white)
         return self._gather(vectors)
 
     def _selected_inverse(self) -> _Pools:
@@ -177,36 +176,32 @@ class BlockFactor(TiledFactor):
         for step, (lower, couplings) in zip(
             self._plan.steps[::-1], self._pivots[::-1], strict=True
         ):
-            weights = [_solve_upper(lower, coupling) for coupling in couplings]
-            sums = [
-                w @ inverse.read(n.block) for w, n in zip(weights, step.neighbours, strict=True)
-            ]
+            own, weights = _invert_pivot(lower, couplings)
+            links = [_transposed(inverse.read(n.link), n.is_later) for n in step.neighbours]
+            for link, weight, neighbour in zip(links, weights, step.neighbours, strict=True):
+                _subtract_product(link, weight, inverse.read(neighbour.block))
             if step.fill:
                 across = inverse.read(step.fill)
-                sums[0] += weights[1] @ across
-                sums[1] += weights[0] @ across.mT
-            own = _inverse_of_square(lower)
-            for (_, link, is_later), weight, total in zip(
-                step.neighbours, weights, sums, strict=True
-            ):
-                own += total @ weight.mT
-                inverse.write(link, _transposed(total.neg_(), is_later))
+                _subtract_product(links[0], weights[1], across)
+                _subtract_product(links[1], weights[0], across.mT)
+            for link, weight, neighbour in zip(links, weights, step.neighbours, strict=True):
+                _subtract_product(own, link, weight.mT)
+                if not isinstance(neighbour.link.index, slice):
+                    inverse.write(neighbour.link, _transposed(link, neighbour.is_later))
             inverse.write(step.block, own)
         return inverse
 
     def _slopes(
-        self, weight: Tensor, left: Tensor, right: Tensor
+        self, weight: Tensor | None, left: Tensor, right: Tensor
     ) -> tuple[Tensor, Iterable[tuple[Tiles, Tensor]]]:
-        with_logdet = bool(weight.any())
-        slopes = self._selected_inverse() if with_logdet else self._new_pools()
+        slopes = self._new_pools() if weight is None else self._selected_inverse()
         u, v, found = self._scatter(left), self._scatter(right), []
         for tiles, values, rows, columns in self._own_tiles(slopes):
             is_link = rows is not columns  # It stands for its transpose too.
-            if with_logdet:
-                values.mul_(weight[:, None, None, None] * (1 + is_link))
-            else:
-                values.zero_()
-            self._clear_padding(values, rows, columns)
+            if weight is not None:
+                # Padding is coupled to nothing, so only the blocks have any to clear, on one side.
+                is_real = self._is_real[rows.pool][rows.index].unsqueeze(-1)
+                values.mul_(weight[:, None, None, None] * (1 + is_link) * is_real)
             by_row = torch.cat([u.read(rows), v.read(rows)][: 1 + is_link], -1)
             by_column = torch.cat([v.read(columns), u.read(columns)][: 1 + is_link], -1)
             for member, a, b in zip(values, by_row, by_column, strict=True):
@@ -256,22 +251,23 @@ class BlockFactor(TiledFactor):
         plan, total, carried = self._plan, self._noise.new_zeros(()), None
         for block in blocks:
             size = int(plan.padded[block[0]])
-            own = _slots((size, 0), plan.block_slots[block], plan.device)
+            own = plan.slots((size, 0), plan.block_slots[block])
             values = kernel.values(Tiles(asked, self._rows[own.pool][own.index]))
             values *= self._is_real[own.pool][own.index].unsqueeze(-2)
             earlier: Any = 0
             if carried is not None:
-                link = _slots((size, carried.size(-1)), plan.link_slots[block - 1], plan.device)
+                link = plan.slots((size, carried.size(-1)), plan.link_slots[block - 1])
                 earlier = carried @ self._chain.read(link).mT
             carried = values + earlier
             total = total + ((values @ self._chain.read(own)) * (carried + earlier)).sum(-1)
         return total
 
 
-def _slots(pool: Pool, index: np.ndarray, device: torch.device) -> Slots:
-    if (np.diff(index) == 1).all():
-        return Slots(pool, slice(int(index[0]), int(index[-1]) + 1))
-    return Slots(pool, torch.from_numpy(index).to(device))
+def _subtract_product(out: Tensor, a: Tensor, b: Tensor) -> None:
+    if len(out) == 1 and (out.size(1) == 1 or not out.is_cpu):
+        out[0].baddbmm_(a[0], b[0], alpha=-1)
+    else:  # The CPU would loop over blocks that are spaced apart.
+        out -= a @ b
 
 
 def _transposed(matrix: Tensor, is_transposed: bool) -> Tensor:
@@ -286,10 +282,10 @@ def _solve_upper(lower: Tensor, rhs: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(lower.mT, rhs, upper=True)
 
 
-def _inverse_of_square(lower: Tensor) -> Tensor:
-    """Return ``(L L^T)^-1``."""
+def _invert_pivot(lower: Tensor, couplings: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """Return ``(L L^T)^-1``, and ``L^-T`` times each coupling."""
     if lower.is_cpu:
-        return torch.cholesky_inverse(lower)
-    # On a GPU that function waits for the device.
+        return torch.cholesky_inverse(lower), [_solve_upper(lower, each) for each in couplings]
+    # On a GPU that function waits for the device, and products are quicker than solves.
     root = _solve_lower(lower, torch.eye(lower.size(-1), dtype=lower.dtype, device=lower.device))
-    return root.mT @ root
+    return root.mT @ root, [root.mT @ each for each in couplings]

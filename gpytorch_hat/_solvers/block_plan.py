@@ -13,15 +13,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_SMALLEST = 16
-_SMALLEST_IN_SEQUENCE = 128  # From here on, the CPU is quickest with one block at a time.
-_EVEN = 2.5  # Up to this many times the typical width, the widest may size every block.
+from .tiles import consecutive
+
+_SMALLEST, _SMALLEST_IN_SEQUENCE = 16, 128
+_COUNT_BITS = 6  # Of the number of even blocks; the later bits are zero, so that it halves evenly.
 
 Pool = tuple[int, int]  # The padded rows and columns of its links, or rows and 0 for blocks.
 
 
 class Slots(NamedTuple):
-    """Some entries of a pool. A single one is a slice, so that it can be worked on in place."""
+    """Some entries of a pool. Evenly spaced ones are a slice, and are worked on in place."""
 
     pool: Pool
     index: Any
@@ -46,6 +47,12 @@ class Elimination(NamedTuple):
 class BlockPlan:
     """Blocks from ``starts`` to ``stops``, each of which is coupled only to the two beside it.
 
+    Args:
+        reach: The matrix's envelope.
+        widest: The most rows in a support, if that is to size every block. A device then needs no
+            array from the host. Otherwise only the blocks of a burst are large.
+        in_sequence: Whether to eliminate one block at a time, or by cyclic reduction.
+
     Attributes:
         padded: Each block's padded size.
         block_slots: Each block's place in its pool.
@@ -53,29 +60,46 @@ class BlockPlan:
         counts: The entries of each pool. The matrix's own links come before those that fill in.
     """
 
-    def __init__(self, reach: Tensor, widest: int, typical: float) -> None:
-        self.device = reach.device
-        self._in_sequence = reach.is_cpu and typical >= _SMALLEST_IN_SEQUENCE
-        n = len(reach)
-        if self._in_sequence:
+    def __init__(self, reach: Tensor, widest: int | None, in_sequence: bool) -> None:
+        self.device, self._in_sequence, n = reach.device, in_sequence, len(reach)
+        self._is_even = widest is not None and not in_sequence
+        if in_sequence:
             self.stops = _greedy_stops(reach.numpy(), _SMALLEST_IN_SEQUENCE)
             self.padded = np.diff(self.stops, prepend=0)
-        elif widest <= max(_EVEN * typical, 2 * _SMALLEST):
-            size = min(max(widest - 1, _SMALLEST), n)
-            self.stops = np.append(np.arange(size, n, size), n)
-            self.padded = np.full(len(self.stops), size)
-        else:  # Only the blocks of a burst are large.
+        elif widest is not None:
+            count = _even_count(n // max(widest - 1, _SMALLEST))
+            self.stops = np.arange(1, count + 1) * n // count
+            self.padded = np.full(count, -(-n // count))
+        else:
             self.stops = _greedy_stops(reach.numpy(force=True), _SMALLEST)
             sizes = np.diff(self.stops, prepend=0)
             usual = int(np.quantile(sizes, 0.9))
             doublings = np.ceil(np.log2(np.maximum(sizes / usual, 1))).astype(int)
             self.padded = np.minimum(usual << doublings, sizes.max())
-        self.starts = np.append(0, self.stops[:-1])
         self.counts: Counter[Pool] = Counter()
         self.block_slots = self._allocate(self.padded, 0 * self.padded)
         self.link_slots = self._allocate(self.padded[1:], self.padded[:-1])
-        self._indices: list[np.ndarray] = []
-        self.steps = self._upload(list(self._order()))
+        self.steps = list(self._order())
+
+    def rows(self) -> dict[Pool, Tensor]:
+        """Return the rows of each pool's blocks. Padding repeats a block's last row."""
+        if self._is_even:
+            count, size = len(self.stops), int(self.padded[0])
+            ends = torch.arange(count + 1, device=self.device) * int(self.stops[-1]) // count
+            return {(size, 0): consecutive(ends[:-1], ends[1:] - 1, size, self.device)}
+        starts = np.append(0, self.stops[:-1])
+        return {
+            pool: consecutive(starts[chosen], self.stops[chosen] - 1, pool[0], self.device)
+            for pool, chosen in alike(self.padded, 0 * self.padded)
+        }
+
+    def slots(self, pool: Pool, index: np.ndarray) -> Slots:
+        """Return some entries of a pool, for use on the device."""
+        pool, steps = (int(pool[0]), int(pool[1])), np.diff(index)
+        step = int(steps[0]) if len(steps) else 1
+        if step > 0 and (steps == step).all():
+            return Slots(pool, slice(int(index[0]), int(index[-1]) + 1, step))
+        return Slots(pool, torch.from_numpy(index).to(self.device))
 
     @property
     def entries(self) -> int:
@@ -92,65 +116,29 @@ class BlockPlan:
         return slots
 
     def _order(self) -> Iterator[Elimination]:
-        """Eliminate from one end, or by cyclic reduction: every other block, and so on."""
+        """Eliminate the last block, or, if their number is odd, every other block."""
         sizes, blocks, links = self.padded, self.block_slots, self.link_slots
+
+        def block(at: np.ndarray) -> Slots:
+            return self.slots((sizes[at[0]], 0), blocks[at])
+
+        def neighbour(at: np.ndarray, is_later: bool) -> Neighbour:
+            between = at if is_later else at - 1
+            link = self.slots((sizes[between[0] + 1], sizes[between[0]]), links[between])
+            return Neighbour(block(at + 1 if is_later else at - 1), link, is_later)
+
         while len(sizes):
-            if self._in_sequence or len(sizes) <= 2:
-                neighbours = []
-                if len(links):
-                    later = self._slots((sizes[1], 0), blocks[1:2])
-                    neighbours = [
-                        Neighbour(later, self._slots((sizes[1], sizes[0]), links[:1]), True)
-                    ]
-                yield Elimination(self._slots((sizes[0], 0), blocks[:1]), neighbours, None)
-                sizes, blocks, links = sizes[1:], blocks[1:], links[1:]
+            if self._in_sequence or len(sizes) % 2 == 0 or len(sizes) == 1:
+                last = np.array([len(links)])
+                yield Elimination(block(last), [neighbour(last, False)] if len(links) else [], None)
+                sizes, blocks, links = sizes[:-1], blocks[:-1], links[:-1]
                 continue
-            inner = np.arange(1, len(sizes) - 1, 2)
-            fills = self._allocate(sizes[inner + 1], sizes[inner - 1])
-            for (before, own, after), chosen in alike(*(sizes[inner + k] for k in (-1, 0, 1))):
-                at = inner[chosen]
-                earlier = (
-                    self._slots((before, 0), blocks[at - 1]),
-                    self._slots((own, before), links[at - 1]),
-                )
-                later_side = (
-                    self._slots((after, 0), blocks[at + 1]),
-                    self._slots((after, own), links[at]),
-                )
-                yield Elimination(
-                    self._slots((own, 0), blocks[at]),
-                    [Neighbour(*earlier, False), Neighbour(*later_side, True)],
-                    self._slots((after, before), fills[chosen]),
-                )
-            links = np.append(fills, links[2 * len(inner) :])
-            sizes, blocks = np.delete(sizes, inner), np.delete(blocks, inner)
-
-    def _slots(self, pool: Pool, index: np.ndarray) -> Slots:
-        """Return slots whose index, unless it is single, is for now a number in ``_indices``."""
-        pool = int(pool[0]), int(pool[1])
-        if len(index) == 1:
-            return Slots(pool, slice(int(index[0]), int(index[0]) + 1))
-        self._indices.append(index)
-        return Slots(pool, len(self._indices) - 1)
-
-    def _upload(self, steps: list[Elimination]) -> list[Elimination]:
-        """Move all indices to the device in one transfer."""
-        if not self._indices:
-            return steps
-        whole = torch.from_numpy(np.concatenate(self._indices)).to(self.device)
-        pieces = whole.split([len(index) for index in self._indices])
-
-        def moved(slots: Slots) -> Slots:
-            return Slots(slots.pool, pieces[slots.index]) if isinstance(slots.index, int) else slots
-
-        return [
-            Elimination(
-                moved(block),
-                [Neighbour(moved(each.block), moved(each.link), each.is_later) for each in sides],
-                fill and moved(fill),
-            )
-            for block, sides, fill in steps
-        ]
+            fills = self._allocate(sizes[2::2], sizes[:-1:2])
+            for (before, _, after), chosen in alike(sizes[:-1:2], sizes[1::2], sizes[2::2]):
+                at = 2 * chosen + 1
+                sides = [neighbour(at, False), neighbour(at, True)]
+                yield Elimination(block(at), sides, self.slots((after, before), fills[chosen]))
+            sizes, blocks, links = sizes[::2], blocks[::2], fills
 
 
 def alike(*columns: np.ndarray) -> Iterator[tuple[Any, np.ndarray]]:
@@ -161,6 +149,13 @@ def alike(*columns: np.ndarray) -> Iterator[tuple[Any, np.ndarray]]:
         is_same = np.all([c[remaining] == value for c, value in zip(columns, row, strict=True)], 0)
         yield row, remaining[is_same]
         remaining = remaining[~is_same]
+
+
+def _even_count(most: int) -> int:
+    """Return a number of blocks, at least one, that stays odd through many halvings."""
+    links = max(most - 1, 0)
+    zeros = max(links.bit_length() - _COUNT_BITS, 0)
+    return 1 + (links >> zeros << zeros)
 
 
 def _greedy_stops(reach: np.ndarray, smallest: int) -> np.ndarray:

@@ -16,13 +16,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._elimination.laplacian import Edges
+from .._elimination.graph import Edges
 from .._tensors import support_edge
 from .band_routines import find_windows
 from .covariance import Features, HatTerm, WienerTerm
 
-# Stands for an infinite conductance; the elimination never subtracts, so it does no harm.
-SHORT_CIRCUIT = 1e100
+_LENGTH_ROUNDING = 2e-14  # Relative; a lengthscale has been through a constraint and back.
 
 Pair = tuple[Tensor, Tensor]
 
@@ -41,11 +40,6 @@ def indices(rows: Tensor) -> Tensor:
     return torch.arange(rows.size(1), dtype=torch.int32, device=rows.device)
 
 
-def conductance(variance: Tensor, unit: Tensor) -> Tensor:
-    """Return one over a variance that is measured in ``unit``."""
-    return (unit / variance).clamp_max(SHORT_CIRCUIT)
-
-
 class HatEdges:
     """``(W(x + l) - W(x)) / sqrt(l)``: observation ``k`` enters at ``x[k]`` and leaves ``l`` later.
 
@@ -61,7 +55,7 @@ class HatEdges:
         torch.eq(self._other[..., 1:], self._other[..., :-1], out=self._follows[..., :-1])
         self._follows[:, 0, -1] = False
         self._next = torch.where(self._follows, (k + 1).clamp_max(n - 1), self._other)
-        self._scale = scale
+        self._x, self._length, self._scale = x, length, scale
         self._variance = _Increments.apply(x, length, scale, self._next, self._follows)
         self._events = torch.stack([k, k + n])
         self._beside = self._events if leads else torch.stack([k.expand_as(x), self.reach - 1], 1)
@@ -70,10 +64,17 @@ class HatEdges:
     def covariance(self) -> Edges:
         return Edges(self._events[0] + 1, self._other, self._variance, self._beside)
 
-    def precision(self, unit: Tensor) -> Edges:
+    def path(self) -> Edges:
+        """Return the edges from each value of ``W`` to the next, each weighing its variance."""
         side = self._events - self._events[0]
         tail = self._next + torch.where(self._follows, side, side.flip(0))
-        return Edges(self._events, tail, conductance(self._variance, unit[:, None]), self._beside)
+        return Edges(self._events, tail, self._variance, self._beside)
+
+    def rounding(self) -> Tensor:
+        """Return the variance by which each step of the path may be off, as inputs are rounded."""
+        x, length = self._x.unsqueeze(1), self._length.unsqueeze(1)
+        share = 4 * torch.finfo(x.dtype).eps * x.abs() / length
+        return (share + _LENGTH_ROUNDING) * self._scale.unsqueeze(1)
 
     def cut_size(self) -> Tensor:
         """Return how many observations the window holds, on average."""
@@ -134,8 +135,11 @@ class WienerEdges:
         k, before = self._k, self._before
         return Edges(k * ~before, torch.where(before, k + 1, len(k)), self._variance, k)
 
-    def precision(self, unit: Tensor) -> Edges:
-        return Edges(self._k, self._k + 1, conductance(self._variance, unit), self._k)
+    def path(self) -> Edges:
+        return Edges(self._k, self._k + 1, self._variance, self._k)
+
+    def rounding(self) -> Tensor:
+        return torch.zeros_like(self._variance)
 
     def cut_size(self) -> Tensor:
         return torch.zeros_like(self._variance[:, :1])

@@ -5,9 +5,10 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from .._errors import singular_error
 from .covariance import Covariance
-from .factor import Factor, Gradients
+from .factor import Factor, Gradients, log_determinant
+
+_MOST_COLUMNS = 2**18  # CUDA's batched triangular solve goes wrong from about twice as many.
 
 
 class CholeskyFactor(Factor):
@@ -18,20 +19,20 @@ class CholeskyFactor(Factor):
     def __init__(self, covariance: Covariance) -> None:
         matrix = covariance.terms[0].matrix.detach()
         self._lower, failed = torch.linalg.cholesky_ex(matrix)
-        pivots = self._lower.diagonal(dim1=-2, dim2=-1)
-        rounding = 8 * torch.finfo(matrix.dtype).eps * matrix.diagonal(dim1=-2, dim2=-1)
-        if failed.any() or not (pivots.square() > rounding).all():
-            raise singular_error()
-        self.size, self.logdet = matrix.size(-1), 2 * pivots.log().sum(-1)
+        roots = self._lower.diagonal(0, -2, -1).masked_fill(failed.bool().unsqueeze(-1), 0)
+        self.size = matrix.size(-1)
+        self.logdet = log_determinant(roots.square(), matrix.diagonal(0, -2, -1))
 
     def solve(self, rhs: Tensor) -> Tensor:
+        if rhs.size(-1) > _MOST_COLUMNS:
+            return torch.cat([self.solve(part) for part in rhs.split(_MOST_COLUMNS, -1)], -1)
         half = torch.linalg.solve_triangular(self._lower, rhs, upper=False)
         return torch.linalg.solve_triangular(self._lower.mT, half, upper=True)
 
     def gradients(
-        self, logdet_weight: Tensor, left: Tensor, right: Tensor, needed: Collection[str]
+        self, logdet_weight: Tensor | None, left: Tensor, right: Tensor, needed: Collection[str]
     ) -> Gradients:
         by_matrix = left @ right.mT
-        if logdet_weight.any():
+        if logdet_weight is not None:
             by_matrix.addcmul_(torch.cholesky_inverse(self._lower), logdet_weight[..., None, None])
         return {"terms.0.matrix": by_matrix, "noise": by_matrix.diagonal(dim1=-2, dim2=-1)}

@@ -30,12 +30,16 @@ FEW_QUERIES = 8
 _LARGEST_RANK = 0.5
 # The observations in a hat, as a root mean square and at most, up to which a band beats the graph.
 _BAND_TYPICAL_WIDTH, _BAND_WIDEST = 36, 500
-# The graph's pivots lose no digits. The band's do, and must keep this share of the variance.
+# The graph's pivots lose no digits. The others' do, and must keep this share of the variance.
 _LEAST_PIVOT = 1e-5
 # The same two widths for other compact terms, up to which a band beats blocks.
 _TILED_BAND_TYPICAL_WIDTH, _TILED_BAND_WIDEST = 250, 1000
 # On a GPU, the widest hat for which blocks beat the graph and its plan.
 _DEVICE_HAT_WIDEST = 160
+# The widest support may size every block: up to so many typical ones, or else so many rows.
+_EVEN_RATIO, _EVEN_WIDEST = 2.5, 32
+# From this typical width on, the CPU is quickest with one block at a time.
+_SEQUENCE_WIDTH = 128
 # The share of the inputs' span from which a support leaves too few zeros.
 _LONGEST_SUPPORT = 0.5
 # The noise, as a share of the variance, that lets a prior with repeated inputs be factorised.
@@ -83,6 +87,8 @@ def _applicable(covariance: Covariance, is_forced: bool) -> tuple[str, ...]:
         return (*tiled, "graph") if is_graph else tiled
     if is_graph:
         return (tiled[0], "graph") if _is_lone_hat(covariance) else ("graph",)
+    if "band" not in tiled:  # A GPU would wait for the spans, and one block is a dense solver.
+        return tiled
     is_short = all(short_groups(as_compact(term), _LONGEST_SUPPORT) for term in terms)
     return tiled if is_short else ()
 
@@ -111,10 +117,7 @@ def factorize(covariance: Covariance, solvers: Sequence[str]) -> Factor:
     count, device = covariance.noise.numel(), covariance.noise.device
     size = _BYTES_PER_ROW * count * max(1, len(covariance.terms))
     require_memory(size, device, f"Solving for {count:,} observations", "Fit fewer at a time.")
-    factor = SortedFactor(covariance, partial(_factorize_sorted, solvers=solvers))
-    if not factor.logdet.isfinite().all():
-        raise singular_error()
-    return factor
+    return SortedFactor(covariance, partial(_factorize_sorted, solvers=solvers))
 
 
 def _factorize_sorted(covariance: Covariance, solvers: Sequence[str]) -> Factor:
@@ -137,7 +140,11 @@ def _factorize_tiled(covariance: Covariance, solvers: Sequence[str]) -> TiledFac
     covariance = replace(covariance, features=None)
     reach = envelope([as_compact(term) for term in covariance.terms])
     widths = (reach - torch.arange(len(reach), device=reach.device)).double()
-    widest, typical = torch.stack([widths.max(), widths.square().mean().sqrt()]).tolist()
+    assert covariance.noise is not None
+    # No pivot is less than its noise. All three figures come in one wait for a GPU.
+    least_pivot = (covariance.noise.amin(1) / covariance.terms[0].scale.flatten()).min()
+    figures = torch.stack([widths.max(), widths.square().mean().sqrt(), least_pivot])
+    widest, typical, least_pivot = figures.tolist()
     is_narrow = typical <= _TILED_BAND_TYPICAL_WIDTH and widest <= _TILED_BAND_WIDEST
     if "band" in solvers and (is_narrow or len(solvers) == 1):
         from .tiled_band import MaternBandFactor, TiledBandFactor
@@ -146,12 +153,12 @@ def _factorize_tiled(covariance: Covariance, solvers: Sequence[str]) -> TiledFac
         has_formula = isinstance(first, CompactTerm) and first.formula and not others
         kind = MaternBandFactor if has_formula else TiledBandFactor
         return kind(covariance, reach, int(widest))
-    if "graph" in solvers and widest > _DEVICE_HAT_WIDEST:
+    if "graph" in solvers and not (widest <= _DEVICE_HAT_WIDEST and least_pivot > _LEAST_PIVOT):
         return None
-    factor = BlockFactor(covariance, BlockPlan(reach, int(widest), typical))
-    if "graph" in solvers and not (factor.pivots > _LEAST_PIVOT * factor.diagonal).all():
-        return None
-    return factor
+    even_up_to = _EVEN_WIDEST if reach.is_cpu else _DEVICE_HAT_WIDEST
+    is_even = widest <= max(_EVEN_RATIO * typical, even_up_to)
+    in_sequence = reach.is_cpu and typical >= _SEQUENCE_WIDTH
+    return BlockFactor(covariance, BlockPlan(reach, int(widest) if is_even else None, in_sequence))
 
 
 def compact_draws(term: CompactTerm, variances: Tensor, count: int) -> Tensor:
@@ -182,10 +189,11 @@ class SortedFactor(Factor):
         return self._batched(from_order(solution, self._order))
 
     def gradients(
-        self, logdet_weight: Tensor, left: Tensor, right: Tensor, needed: Collection[str]
+        self, logdet_weight: Tensor | None, left: Tensor, right: Tensor, needed: Collection[str]
     ) -> Gradients:
         left, right = (to_order(self._flat(each), self._order) for each in (left, right))
-        found = self._inner.gradients(self._flat(logdet_weight), left, right, needed)
+        weight = None if logdet_weight is None else self._flat(logdet_weight)
+        found = self._inner.gradients(weight, left, right, needed)
         orders = {name: self._order for name in found if self._sorted.is_by_row(name)}
         return {
             name: self._batched(from_order(each, orders.get(name))) for name, each in found.items()

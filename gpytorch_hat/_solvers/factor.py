@@ -36,7 +36,7 @@ class Factor(ABC):
     Attributes:
         name: The solver's name.
         size: ``n``.
-        logdet: ``log det C``, of shape ``batch``.
+        logdet: ``log det C``, of shape ``batch``. It is not finite if ``C`` is singular.
         solves_per_inversion: How many vectors can be solved for the cost of a selected inversion.
     """
 
@@ -51,9 +51,12 @@ class Factor(ABC):
 
     @abstractmethod
     def gradients(
-        self, logdet_weight: Tensor, left: Tensor, right: Tensor, needed: Collection[str]
+        self, logdet_weight: Tensor | None, left: Tensor, right: Tensor, needed: Collection[str]
     ) -> Gradients:
-        """Differentiate ``logdet_weight * logdet + tr(left^T C right)`` by the needed tensors."""
+        """Differentiate ``logdet_weight * logdet + tr(left^T C right)`` by the needed tensors.
+
+        Without a weight, no entry of the inverse is needed.
+        """
 
     def inverse_diagonal(self) -> Tensor:
         """Return the diagonal of ``C^-1``, which is the gradient of ``logdet`` by the noise."""
@@ -79,6 +82,12 @@ class Factor(ABC):
     def selected_variances(self, points: Covariance, term: int | None) -> Tensor:
         """Return all posterior variances from one pass, which finds a few entries of ``C^-1``."""
         raise NotImplementedError
+
+
+def log_determinant(pivots: Tensor, diagonal: Tensor) -> Tensor:
+    """Sum the logarithms of a matrix's pivots; the sum is NaN if one is lost in rounding."""
+    rounding = 8 * torch.finfo(pivots.dtype).eps * diagonal
+    return pivots.where(pivots > rounding, torch.nan).log().sum(-1)
 
 
 def explained_variance(solve: Callable[[Tensor], Tensor], cross: Tensor) -> Tensor:
@@ -119,8 +128,7 @@ class _Solve(torch.autograd.Function):
     def backward(ctx: Any, by_solution: Tensor) -> tuple[Any, ...]:
         solution, *tensors = ctx.saved_tensors
         by_rhs = _Solve.apply(ctx.factor, ctx.names, by_solution, *tensors)
-        weight = torch.zeros_like(ctx.factor.logdet)
-        return None, None, by_rhs, *_by_tensors(ctx, tensors, weight, -by_rhs, solution)
+        return None, None, by_rhs, *_by_tensors(ctx, tensors, None, -by_rhs, solution)
 
 
 class _InvQuadLogdet(torch.autograd.Function):
@@ -131,26 +139,28 @@ class _InvQuadLogdet(torch.autograd.Function):
         solution = factor.solve(rhs)
         ctx.factor, ctx.names = factor, names
         ctx.save_for_backward(rhs, solution, *tensors)
+        ctx.set_materialize_grads(False)
         return (solution * rhs).sum(-2, keepdim=True), factor.logdet.clone()
 
     @staticmethod
-    def backward(ctx: Any, by_inv_quad: Tensor, by_logdet: Tensor) -> tuple[Any, ...]:
+    def backward(ctx: Any, by_inv_quad: Tensor | None, by_logdet: Tensor | None) -> tuple[Any, ...]:
         rhs, solution, *tensors = ctx.saved_tensors
         if torch.is_grad_enabled():  # A second derivative needs the solution's graph.
             solution = _Solve.apply(ctx.factor, ctx.names, rhs, *tensors)
-        weighted = solution * by_inv_quad
+        weighted = solution * (0 if by_inv_quad is None else by_inv_quad)
         return None, None, 2 * weighted, *_by_tensors(ctx, tensors, by_logdet, -weighted, solution)
 
 
 def _by_tensors(
-    ctx: Any, tensors: list[Tensor], weight: Tensor, left: Tensor, right: Tensor
+    ctx: Any, tensors: list[Tensor], weight: Tensor | None, left: Tensor, right: Tensor
 ) -> list[Tensor | None]:
     """Ask the factor for its gradients by name, and list them in the order of the arguments."""
     flags = zip(ctx.names, ctx.needs_input_grad[3:], strict=True)
     needed, found = [name for name, is_needed in flags if is_needed], {}
     if needed:
         with torch.no_grad():
-            found = ctx.factor.gradients(weight.detach(), left.detach(), right.detach(), needed)
+            fixed = None if weight is None else weight.detach()
+            found = ctx.factor.gradients(fixed, left.detach(), right.detach(), needed)
     if torch.is_grad_enabled():
         causes = weight, left, right, *tensors
         found = {name: FirstOrderOnly.apply(each, *causes) for name, each in found.items()}
@@ -161,7 +171,7 @@ class FirstOrderOnly(torch.autograd.Function):
     """Ties a gradient to all that it depends on, so that differentiating it cannot give zero."""
 
     @staticmethod
-    def forward(ctx: Any, gradient: Tensor, *causes: Tensor) -> Tensor:
+    def forward(ctx: Any, gradient: Tensor, *causes: Tensor | None) -> Tensor:
         return gradient.clone()
 
     @staticmethod

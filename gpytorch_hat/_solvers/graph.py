@@ -7,7 +7,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from .._elimination.laplacian import Edges, Graph, assemble, eliminate_graph
+from .._elimination.graph import Edges, Graph, assemble
+from .._elimination.laplacian import eliminate_graph
 from .._tensors import chunk_size
 from .brownian_edges import border_edges, indices, lay_out_terms, window_shape
 from .covariance import Covariance, Features
@@ -64,9 +65,9 @@ class GraphFactor(Factor):
         return (values[..., :n] - values[..., 1 : n + 1]).mT
 
     def gradients(
-        self, logdet_weight: Tensor, left: Tensor, right: Tensor, needed: Collection[str]
+        self, logdet_weight: Tensor | None, left: Tensor, right: Tensor, needed: Collection[str]
     ) -> Gradients:
-        graph, weight = self._graph, logdet_weight if logdet_weight.any() else None
+        graph, weight = self._graph, logdet_weight
         if weight is None:
             by_weight = torch.zeros_like(graph.weight)
         else:

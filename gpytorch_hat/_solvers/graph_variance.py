@@ -14,12 +14,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._elimination.laplacian import Edges, assemble, eliminate_graph, split
+from .._elimination.graph import Edges, assemble, split
+from .._elimination.laplacian import eliminate_graph
 from .._tensors import whole_rows
-from .brownian_edges import Pair, border_edges, conductance, indices, lay_out_terms, window_shape
+from .brownian_edges import (
+    HatEdges,
+    Pair,
+    WienerEdges,
+    border_edges,
+    indices,
+    lay_out_terms,
+    window_shape,
+)
 from .covariance import Covariance, Features
 
 _LEAST_PASS = 1_000_000  # Queries at a time, or as many as there are observations.
+# Stands for an infinite conductance; GTH elimination never subtracts, so it does no harm.
+_SHORT_CIRCUIT = 1e100
 
 
 def are_variances_accurate(terms: Sequence[Any], features: Features, noise: Tensor) -> bool:
@@ -83,16 +94,17 @@ def _variances_at_inputs(
     terms, k = lay_out_terms(described), indices(noise)
     # Variances are taken in a unit near the terms' own, so that a short circuit is one.
     unit = torch.stack([term.scale for term in described], 1).amax(1, keepdim=True)
-    precision = conductance(noise, unit)
+    precision = _conductance(noise, unit)
 
     chords: list[Pair] = []
     steps, nodes = [], 0
     for term in terms:
-        head, tail, weight, event = term.precision(unit)
-        steps.append(Edges(head + nodes, tail + nodes, weight, event))
-        chords.append(
-            (term.chord[0].expand_as(precision) + nodes, term.chord[1].expand_as(precision) + nodes)
-        )
+        path, chord = term.path(), [end.expand_as(precision) for end in term.chord]
+        if not noise.is_cpu:
+            path, chord = _merge_ties(term, path, chord)
+        weight = _conductance(path.weight, unit)
+        steps.append(Edges(path.head + nodes, path.tail + nodes, weight, path.event))
+        chords.append((chord[0] + nodes, chord[1] + nodes))
         nodes += term.node_count
     loads = replace(features, values=features.values * precision.unsqueeze(-1))
     squares = [Edges(*chord, precision, k) for chord in chords]
@@ -122,6 +134,34 @@ def _variances_at_inputs(
         block = next(found)
         total = total + ((block[:, 0] - block[:, 1]) * features.values).sum(-1)
     return unit * total
+
+
+def _conductance(variance: Tensor, unit: Tensor) -> Tensor:
+    """Return one over variances, measured in each member's ``unit``."""
+    return (unit / variance.flatten(1)).clamp_max(_SHORT_CIRCUIT).view_as(variance)
+
+
+def _merge_ties(
+    term: HatEdges | WienerEdges, path: Edges, chord: list[Tensor]
+) -> tuple[Edges, list[Tensor]]:
+    """Join the values of a motion at coinciding times into one node, the last of them.
+
+    A GPU's Cholesky factorisation subtracts, and would lose every digit to a short circuit.
+    """
+    shape, variance = path.weight.shape, path.weight.flatten(1)
+    head, tail = (end.expand(shape).flatten(1).long() for end in (path.head, path.tail))
+    is_tie = (path.weight <= term.rounding()).flatten(1)
+    is_tie &= head < term.node_count - 1  # The last node may be the ground.
+    joined = torch.arange(term.node_count, device=head.device).repeat(len(head), 1)
+    joined.scatter_(1, head, tail.where(is_tie, head))
+    while not torch.equal(joined, further := joined.gather(1, joined)):
+        joined = further
+    # Each run of ties passes its variance to the step after it, and keeps only loops.
+    head, tail = joined.gather(1, head), joined.gather(1, tail)
+    totals = variance.new_zeros(joined.shape).scatter_add_(1, head, variance)
+    fields = head, tail, totals.gather(1, head).masked_fill_(is_tie, torch.inf)
+    merged = Edges(*(each.view(shape) for each in fields), path.event)  # type: ignore[call-arg]
+    return merged, [joined.gather(1, end.long()) for end in chord]
 
 
 def _crossing(first: Pair, second: Pair, precision: Tensor) -> Edges:

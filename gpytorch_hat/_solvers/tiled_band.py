@@ -10,11 +10,11 @@ from .._elimination.jit import Floats, Ints, aligned, each_member
 from .._elimination.simd import LANES
 from .._errors import require_memory
 from . import band_routines
-from .band import new_ring, pad_rows, solve_bands
+from .band import member_weights, new_ring, pad_rows, solve_bands
 from .band_routines import Band, find_windows
 from .covariance import Covariance
 from .envelope import Terms, Windows
-from .factor import Gradients
+from .factor import Gradients, log_determinant
 from .matern_routines import Shape, fill_entries, shapes, sum_slopes
 from .tiled_factor import MEMORY_ADVICE, TiledFactor
 from .tiles import Strips, TiledMatrix, Tiles, view_tiles
@@ -47,7 +47,7 @@ class TiledBandFactor(TiledFactor):
 
         each_member(factorize, self._bands, self._noise.contiguous().numpy())
         self.pivots = 1 / torch.from_numpy(inverse)
-        self._find_logdet()
+        self.logdet = log_determinant(self.pivots, self.diagonal + self._noise)
 
     def _entries(self) -> Tensor:
         return _evaluate(TiledMatrix(self._terms, self._terms), self._strips, len(self._noise))
@@ -61,14 +61,16 @@ class TiledBandFactor(TiledFactor):
         return torch.from_numpy(rows[..., : self.size]).mT
 
     def _slopes(
-        self, weight: Tensor, left: Tensor, right: Tensor
+        self, weight: Tensor | None, left: Tensor, right: Tensor
     ) -> tuple[Tensor, Iterable[tuple[Tiles, Tensor]]]:
         slopes = _new_entries(self._strips, len(self._bands)).zero_()
         self._write_slopes(weight, left, right, slopes)
         tiled = ((tiles, view_tiles(slopes[:, place], tiles)) for tiles, place in self._strips)
         return slopes[:, self._on_diagonal], tiled
 
-    def _write_slopes(self, weight: Tensor, left: Tensor, right: Tensor, slopes: Tensor) -> None:
+    def _write_slopes(
+        self, weight: Tensor | None, left: Tensor, right: Tensor, slopes: Tensor
+    ) -> None:
         """Write the slopes by the entries in the envelope, and leave the rest of each strip."""
 
         def differentiate(band: Band, weight: float, u: Floats, v: Floats, out: Floats) -> None:
@@ -77,7 +79,8 @@ class TiledBandFactor(TiledFactor):
             )
 
         rows = pad_rows(left.mT.numpy()), pad_rows(right.mT.numpy())
-        each_member(differentiate, self._bands, weight.tolist(), *rows, slopes.numpy())
+        weights = member_weights(weight, len(left))
+        each_member(differentiate, self._bands, weights, *rows, slopes.numpy())
 
     def _explained(self, points: Terms, rows: Terms, found: Windows) -> Tensor:
         strips = Strips.covering(found, self.size)
@@ -115,7 +118,7 @@ class MaternBandFactor(TiledBandFactor):
         return entries
 
     def gradients(
-        self, logdet_weight: Tensor, left: Tensor, right: Tensor, needed: Collection[str]
+        self, logdet_weight: Tensor | None, left: Tensor, right: Tensor, needed: Collection[str]
     ) -> Gradients:
         if "terms.0.inputs" in needed:
             return super().gradients(logdet_weight, left, right, needed)

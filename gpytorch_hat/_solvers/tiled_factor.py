@@ -49,7 +49,7 @@ class TiledFactor(Factor):
 
     @abstractmethod
     def _slopes(
-        self, weight: Tensor, left: Tensor, right: Tensor
+        self, weight: Tensor | None, left: Tensor, right: Tensor
     ) -> tuple[Tensor, Iterable[tuple[Tiles, Tensor]]]:
         """Return the gradient by the noise, and by tiles that hold each entry's value once."""
 
@@ -57,13 +57,8 @@ class TiledFactor(Factor):
     def _explained(self, points: Terms, rows: Terms, found: Windows) -> Tensor:
         """Return ``k^T C^-1 k`` for points that are sorted by their windows."""
 
-    def _find_logdet(self) -> None:
-        """Set ``logdet``, which is NaN if a pivot is lost in rounding."""
-        rounding = 8 * torch.finfo(self.pivots.dtype).eps * (self.diagonal + self._noise)
-        self.logdet = self.pivots.where(self.pivots > rounding, torch.nan).log().sum(1)
-
     def gradients(
-        self, logdet_weight: Tensor, left: Tensor, right: Tensor, needed: Collection[str]
+        self, logdet_weight: Tensor | None, left: Tensor, right: Tensor, needed: Collection[str]
     ) -> Gradients:
         by_noise, slopes = self._slopes(logdet_weight, left, right)
         keys = {}

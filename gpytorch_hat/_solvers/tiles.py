@@ -131,10 +131,10 @@ def pick_rows(values: Tensor, index: Tensor) -> Tensor:
     return values.index_select(1, index.flatten()).unflatten(1, index.shape)
 
 
-def consecutive(starts: np.ndarray, lasts: Any, count: int, device: torch.device) -> Tensor:
+def consecutive(starts: Any, lasts: Any, count: int, device: torch.device) -> Tensor:
     """Return ``count`` indices from each start; those past ``lasts`` repeat it."""
-    first, last = torch.from_numpy(np.stack(np.broadcast_arrays(starts, lasts))).to(device)
-    return torch.minimum(first[:, None] + torch.arange(count, device=device), last[:, None])
+    first, last = (torch.as_tensor(each, device=device).view(-1, 1) for each in (starts, lasts))
+    return torch.minimum(first + torch.arange(count, device=device), last)
 
 
 def runs(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:

@@ -98,14 +98,13 @@ class WoodburyFactor(Factor):
         return self._inner.solve(rhs) - self._solved @ self._weights.apply(rhs.mT @ self._solved).mT
 
     def gradients(
-        self, logdet_weight: Tensor, left: Tensor, right: Tensor, needed: Collection[str]
+        self, logdet_weight: Tensor | None, left: Tensor, right: Tensor, needed: Collection[str]
     ) -> Gradients:
-        weight = logdet_weight if logdet_weight.any() else None
         by_values, by_covariance = feature_gradients(
-            self._features, self._weights, weight, left, right
+            self._features, self._weights, logdet_weight, left, right
         )
-        if weight is not None:
-            weighted = self._solved @ self._weights.covariance * weight[:, None, None]
+        if logdet_weight is not None:
+            weighted = self._solved @ self._weights.covariance * logdet_weight[:, None, None]
             by_values = by_values + 2 * weighted.gather(-1, self._features.columns)
             left, right = torch.cat([left, -weighted], -1), torch.cat([right, self._solved], -1)
         others = [name for name in needed if not name.startswith("features.")]

@@ -22,6 +22,7 @@ from torch import Tensor
 
 from .._exact_gp import exact_posterior, exact_prior, predicts_exactly
 from .._fitting.fit import fit
+from .._kernels.base import NeedsFloat64
 from .._kernels.compact import CompactKernel
 from .._kernels.hat import HatKernel
 from ._defaults import default_kernel, default_likelihood
@@ -30,7 +31,7 @@ _FIT_TOLERANCE = 1e-4  # The relative gain in an iteration at which fitting stop
 _NOISY_START = 0.1  # The noise that a second fit starts from.
 
 
-class HatSingleTaskGP(SingleTaskGP):
+class HatSingleTaskGP(NeedsFloat64, SingleTaskGP):
     """BoTorch's ``SingleTaskGP``, with defaults for objectives that have kinks and plateaus.
 
     The kernel is a scaled :class:`~gpytorch_hat.RoundedHatKernel`, so the data choose how rough

@@ -1,10 +1,11 @@
 """A simulated accelerator, so that the code for a GPU is tested on any machine.
 
 Its tensors compute on the CPU but belong to another device. As with CUDA, they refuse to mix with
-CPU tensors. `Traffic` records each wait for the device and each copy to the host.
+CPU tensors. `Traffic` counts launches and waits, and records each copy to the host.
 """
 
 import functools
+import time
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -13,13 +14,15 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 aten, CPU = torch.ops.aten, torch.device("cpu")
+# CUDA waits in these, for their result, for its size or for an error code.
 WAITS = {
-    aten._local_scalar_dense,
-    aten.equal,
-    aten.nonzero,
-    aten._unique2,
-    aten._linalg_check_errors,
+    getattr(aten, name)
+    for name in """_local_scalar_dense equal allclose is_nonzero nonzero masked_select bincount
+    _unique2 unique_dim unique_consecutive _linalg_check_errors cholesky_inverse cholesky_solve
+    _linalg_eigh""".split()  # noqa: SIM905
 }
+FREE = {aten._unsafe_view, aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty}
+SCANS = {aten.cumsum, aten.cumsum_, aten.cummax, aten.cummin}
 CROSSINGS = {aten.copy_, aten.index, aten.index_put_, aten._index_put_impl_}
 
 
@@ -49,9 +52,16 @@ class Remote(torch.Tensor):
 
 
 class Traffic(TorchDispatchMode):
-    def __init__(self):
+    """Without `has_float64`, the device refuses that dtype as MPS does."""
+
+    def __init__(self, has_float64=True):
         super().__init__()
-        self.waits, self.launches, self.to_host, self._reads = 0, 0, [], _Reads()
+        self._has_float64, self._reads = has_float64, _Reads()
+        self.reset()
+
+    def reset(self):
+        self.waits, self.launches, self.to_host = 0, 0, []
+        self.idle, self._drained = 0.0, None  # From the end of each wait to the next launch.
 
     def __enter__(self):
         self._reads.__enter__()
@@ -69,6 +79,7 @@ class Traffic(TorchDispatchMode):
         if not remote and target == CPU:
             return function(*args, **kwargs)
         if function.overloadpacket is aten.copy_ and not isinstance(args[0], Remote):
+            self.waits += 1
             self.to_host.append((args[1].dtype, args[1].numel()))
             return function(args[0], args[1].local)
         if function.overloadpacket in CROSSINGS:
@@ -76,8 +87,14 @@ class Traffic(TorchDispatchMode):
         elif remote:
             stray = [t for t in tensors if not isinstance(t, Remote) and t.dim()]
             assert not stray, f"{function} got tensors on two devices"
-        self.launches += not function.is_view
-        self.waits += function.overloadpacket in WAITS or target == CPU
+        if function.overloadpacket in SCANS:
+            length, columns = args[0].size(args[1]), args[0].shape[args[1] % args[0].dim() + 1 :]
+            assert length < 1000 or not columns, f"{function} would take one thread a column"
+        launches = not function.is_view and function.overloadpacket not in FREE
+        waits = target == CPU or _waits(function, tensors, kwargs)
+        self.launches, self.waits = self.launches + launches, self.waits + waits
+        if launches and self._drained:
+            self.idle, self._drained = self.idle + time.perf_counter() - self._drained, None
         if target == CPU:
             self.to_host.append((remote[0].dtype, remote[0].numel()))
 
@@ -91,10 +108,24 @@ class Traffic(TorchDispatchMode):
             )
 
         out = function(*tree_map(unwrap, args), **tree_map(unwrap, kwargs))
+        out = out.clone() if target == CPU else out
+        self._drained = time.perf_counter() if waits else self._drained
         if target == CPU:
-            return out.clone()
+            return out
+        if not self._has_float64 and getattr(out, "dtype", None) == torch.float64:
+            raise TypeError("This device does not support float64.")
         out = tree_map(lambda leaf: Remote(leaf) if torch.is_tensor(leaf) else leaf, out)
         return return_and_correct_aliasing(function, args, kwargs, out) if remote else out
+
+
+def _waits(function, tensors, kwargs):
+    """Whether CUDA waits in an operation whose result stays on the device."""
+    kind, on_host = function.overloadpacket, [t for t in tensors if not isinstance(t, Remote)]
+    is_upload = on_host and (kind in (aten._to_copy, aten.copy_) or any(t.dim() for t in on_host))
+    indices = tensors[1:] if kind is aten.index else tensors[1:-1]
+    has_mask = kind in CROSSINGS and any(t.dtype == torch.bool for t in indices)
+    has_unknown_size = function is aten.repeat_interleave.Tensor and not kwargs.get("output_size")
+    return bool(kind in WAITS or is_upload or has_mask or has_unknown_size)
 
 
 class _Reads(TorchFunctionMode):

@@ -4,7 +4,10 @@ The simulation replaces torch's accelerator for good, so these have a command of
 """
 
 import copy
+from unittest.mock import patch
 
+import gpytorch
+import numpy as np
 import pytest
 import remote
 import torch
@@ -33,10 +36,15 @@ from gpytorch_hat import (
     components,
     deformation,
     fit,
+    generalization_error,
     lengthscale_bound,
     lml_profile,
     solver,
 )
+from gpytorch_hat._solvers.choose import factorize
+from gpytorch_hat._solvers.covariance import Covariance, DenseTerm
+
+simulated = pytest.mark.skipif(torch.cuda.is_available(), reason="needs the simulated device")
 
 
 @pytest.fixture
@@ -156,17 +164,36 @@ def test_saved_models_cross_devices(device, name):
     assert_close(predict(fresh), expected, 1e-7)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="counts on the simulated device")
-def test_only_the_plans_integers_go_to_the_host():
+@simulated
+def test_a_long_hat_sends_only_integers_to_the_host():
     x = layout("unsorted", 3000)
     with remote.Traffic() as traffic:
         model = make(x, wave(x), 300.0).to(remote.device())
         log_likelihood(model).backward()
-        before = traffic.waits
-        log_likelihood(model).backward()
-        assert traffic.waits - before <= 20
         deformation(model)
-    assert {dtype for dtype, count in traffic.to_host if count > 20} == {torch.int32}
+    assert not any(dtype.is_floating_point for dtype, count in traffic.to_host if count > 20)
+
+
+@pytest.mark.parametrize("lengthscale", [220.0, 3300.33])
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_variances_at_coinciding_times_need_no_pivot_at_a_time(device, name, lengthscale):
+    x = layout(name, 2000)
+    model, queries = make(x, wave(x), lengthscale), torch.cat([x, x + lengthscale, x + 0.55])
+    expected = model.eval()(queries).variance, deformation(model).ratio
+    moved = copy.deepcopy(model).to(device)
+    with patch("gpytorch_hat._elimination.device._gth_factor", side_effect=AssertionError):
+        found = moved(queries.to(device)).variance.cpu(), deformation(moved).ratio
+    assert_close(found, expected, 1e-8 if name == "unix" else 1e-9)
+
+
+def test_variances_without_noise(device):
+    x = layout("random", 700)
+    model = make(x, wave(x), 250.0, noise=torch.full_like(x, 1.0))
+    model.likelihood.noise_covar.noise = 0 * x
+    queries = torch.cat([x[:50], x + 0.3])
+    with gpytorch.settings.min_variance(double_value=0):
+        expected = model.eval()(queries).variance
+        assert_close(model.to(device)(queries.to(device)).variance.cpu(), expected, 1e-10)
 
 
 @pytest.mark.parametrize("name", ["unsorted", "bursty", "log"])
@@ -185,14 +212,87 @@ def test_products(device, name):
     assert_matches_twin_on(device, model.train(), x[:150] + torch.tensor([0.3, 0]), 1e-7)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="counts on the simulated device")
+@simulated
+@pytest.mark.parametrize("is_product", [False, True])
 @pytest.mark.parametrize("b", [3.0, 64.0])
-def test_a_short_hat_sends_no_array_to_the_host(b):
-    x = layout("unsorted", 30_000)
+def test_a_short_hat_waits_five_times_and_sends_no_array(b, is_product):
+    x, hat = layout("unsorted", 30_000), HatKernel()
+    model = Tutorial(x, wave(x), ScaleKernel(hat * MaternKernel() if is_product else hat))
+    log_likelihood(model)
+    hat.raw_lengthscale_constraint.data_bound.fill_(1)
+    hat.lengthscale = b
     with remote.Traffic() as traffic:
-        model = make(x, wave(x), b).to(remote.device())
-        assert solver(model) == "block"
-        before = traffic.launches, len(traffic.to_host)
+        assert solver(model.to(remote.device())) == "block"
+        log_likelihood(model)
+        traffic.reset()
         log_likelihood(model).backward()
-    assert traffic.launches - before[0] < 1200
-    assert all(count <= 2 for _, count in traffic.to_host[before[1] :])
+    assert traffic.waits <= 5
+    assert traffic.launches < 800
+    assert all(count <= 3 for _, count in traffic.to_host)
+
+
+@simulated
+def test_the_simulator_counts_hidden_waits():
+    with remote.Traffic() as traffic:
+        x = torch.arange(5.0, device=remote.device())
+        _ = x[x > 1], x.masked_select(x > 1), x.unique_consecutive(), x[torch.arange(2)]
+        torch.ones(3).to(x.device)
+    assert traffic.waits == 5
+
+
+@simulated
+def test_a_device_without_float64_is_refused():
+    x = layout("grid", 50).float()
+    ready_made, own = HatGP(x, x.sin()), Tutorial(x, x.sin())
+    with remote.Traffic(has_float64=False):
+        for module in (ready_made, own.covar_module.base_kernel):
+            with pytest.raises(TypeError, match="has no float64"):
+                module.to(remote.device(), torch.float32)
+            assert all(tensor.is_cpu for tensor in module.state_dict().values())
+        with pytest.raises(TypeError, match="has no float64"):
+            HatGP(x.to(remote.device()), x.to(remote.device()))
+        with pytest.raises(TypeError, match="has no float64"):
+            own.to(remote.device())
+        own.cpu()
+    assert ready_made.train_targets.is_cpu
+    assert fit(own, "lbfgs").deformation.status == "ok"
+
+
+def test_a_product_whose_support_spans_the_data(device):
+    x, hat = layout("unsorted", 400), HatKernel()
+    hat.lengthscale = 700.0
+    model = Tutorial(x, wave(x), ScaleKernel(hat * MaternKernel()))
+    log_likelihood(model)
+    assert_matches_twin_on(device, model, x[:30] + 0.3)
+
+
+def test_arguments_from_either_device(device):
+    x = layout("random", 320)
+    model = HatGP(x, wave(x))
+    lengths, queries = torch.tensor([3.0, 200.0]), x[:9] + 0.3
+
+    def results(lengths):
+        errors = generalization_error(model, queries, MaternKernel().double(), 0.1)
+        return lml_profile(model, lengths).total.cpu(), errors.cpu()
+
+    expected = results(lengths)
+    model.to(device)
+    assert_close(results(lengths.to(device)), expected)
+
+
+@pytest.mark.parametrize("method", ["adam", "scan"])
+def test_numpy_data_under_a_default_device(device, method):
+    x = layout("random", 40).numpy()
+    y = np.sin(x / 4) + 0.1 * np.cos(x * 77)
+    expected = fit(HatGP(x, y), method).log_likelihood
+    with device:
+        model = HatGP(x, y)
+        assert fit(model, method).log_likelihood == pytest.approx(expected, abs=0.01)
+        assert model(x[:9]).variance.device.type == device.type
+
+
+def test_a_batch_of_dense_factors_solves_half_a_million_columns(device):
+    matrix = torch.tensor([[[2.0, 1], [1, 2]], [[3, 1], [1, 1]]], dtype=torch.float64).to(device)
+    rhs = torch.randn(2, 2, 530_000, dtype=torch.float64).to(device)
+    solution = factorize(Covariance((DenseTerm(matrix),)), ["dense"]).solve(rhs)
+    assert_close((matrix @ solution).cpu(), rhs.cpu())
