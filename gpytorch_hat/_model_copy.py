@@ -23,7 +23,14 @@ from ._operators.memo import Memo
 from ._operators.pointwise import KernelOperator, SumKernelOperator
 from ._operators.posterior import PosteriorLinearOperator
 from ._solvers.factor import explained_variance
-from ._training_data import columns, observations, observed_rows, prior, require_exact_gp
+from ._training_data import (
+    columns,
+    density_terms,
+    observations,
+    observed_rows,
+    prior,
+    require_exact_gp,
+)
 
 _BLOCK = 1024  # Queries at a time for other kernels, whose covariances are dense.
 _DROPOUT = nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout
@@ -54,9 +61,14 @@ class ModelCopy:
         self.inputs, targets = model.train_inputs, model.train_targets
         model.eval()
         self._latent = model.forward(*model.train_inputs)
-        self.train, self._residual = self._condition(self._latent)
+        self.train, self._residual, self._excess = self._condition(self._latent)
         self.batch = torch.broadcast_shapes(self.train.batch_shape, self._residual.shape[:-1])
         self.targets = targets if len(self._latent.event_shape) > 1 else targets.unsqueeze(-1)
+
+    def log_likelihood(self) -> float:
+        """Return the log marginal likelihood, summed over any batch."""
+        terms = density_terms(self.model, self.train, self._residual, self._excess)
+        return float(sum(term.sum() for term in terms))
 
     @property
     def is_exact(self) -> bool:
@@ -92,7 +104,7 @@ class ModelCopy:
             zip(*split_terms(lazy.kernel, [lazy.x1]), strict=True) for lazy in lazies
         )
         latent = MultivariateNormal(self._latent.mean, SumKernelOperator(*observed))
-        train, residual = self._condition(latent)
+        train, residual, _ = self._condition(latent)
         weights = train.system().solve(residual.unsqueeze(-1))
         return ExactTerms(train, weights, test.mean, SumKernelOperator(*asked), kernels)
 
@@ -132,13 +144,15 @@ class ModelCopy:
             other.expand(*self.batch, -1, -1).take_along_dim(nearest, -2) for other in others
         )
 
-    def _condition(self, latent: MultivariateNormal) -> tuple[LinearOperator, Tensor]:
-        """Return the targets' covariance, which keeps its factor, and the residuals."""
-        train, residual, _ = observations(self.model, latent)
+    def _condition(
+        self, latent: MultivariateNormal
+    ) -> tuple[LinearOperator, Tensor, Tensor | float]:
+        """Return ``observations``, whose covariance keeps its factor."""
+        train, residual, excess = observations(self.model, latent)
         if isinstance(train, ExactLinearOperator):
             noisy = train.compact().add_jitter(0.0)
-            return NoisyLinearOperator(noisy.prior, noisy.noise, Memo()), residual.double()
-        return train, residual
+            return NoisyLinearOperator(noisy.prior, noisy.noise, Memo()), residual.double(), excess
+        return train, residual, excess
 
     @cached_property
     def _weights(self) -> Tensor:
@@ -182,25 +196,31 @@ def _join(first: Tensor, second: Tensor) -> Tensor:
     return torch.cat([first.expand(*batch, -1, -1), second.expand(*batch, -1, -1)], -2)
 
 
+@torch.no_grad()
+def private_copy(model: ExactGP) -> ExactGP:
+    """Copy all of a model but its data. The copy gives its prior, without dropout or warnings."""
+    data = (*model.train_inputs, model.train_targets)
+    private = copy.deepcopy(model, {id(tensor): tensor.detach() for tensor in data})
+    private.train()  # BoTorch's models show their untransformed inputs only in this mode.
+    for child in private.children():  # A bound or a transform must not be set unless it is due.
+        child.train(model.training)
+    for module in private.modules():
+        if isinstance(module, _DROPOUT):
+            module.eval()
+        elif isinstance(module, CompactKernel):
+            module._warns = False  # The original will.
+    return private
+
+
 @contextlib.contextmanager
 def training_copy(model: ExactGP) -> Iterator[ExactGP]:
     """Copy a model, less its rows without a target, leaving it and the random state untouched."""
     require_exact_gp(model)
-    data = (*model.train_inputs, model.train_targets)
-    with torch.no_grad():
-        private = copy.deepcopy(model, {id(tensor): tensor.detach() for tensor in data})
-        private.train()  # BoTorch's models show their untransformed inputs only in this mode.
-        for child in private.children():  # A bound or a transform must not be set unless it is due.
-            child.train(model.training)
-        for module in private.modules():
-            if isinstance(module, _DROPOUT):
-                module.eval()
-            elif isinstance(module, CompactKernel):
-                module._warns = False  # The original will.
-        with observed_rows(private):
-            if model.training:  # The first training evaluation sets the kernels' bounds.
-                evaluate(prior(private).lazy_covariance_matrix)
-            yield private
+    private = private_copy(model)
+    with torch.no_grad(), observed_rows(private):
+        if model.training:  # The first training evaluation sets the kernels' bounds.
+            evaluate(prior(private).lazy_covariance_matrix)
+        yield private
 
 
 @contextlib.contextmanager

@@ -39,19 +39,30 @@ def observed_rows(model: ExactGP) -> Iterator[None]:
         return
 
     rows, is_real = _known_rows(is_known.any(-1) if has_tasks else is_known)
-    known = _take_rows(targets if has_tasks else targets.unsqueeze(-1), rows)
-    known = known.where(is_real.unsqueeze(-1), torch.nan)
-    noises = {m: m.noise for m in model.likelihood.modules() if isinstance(m, FixedGaussianNoise)}
+    noises = {module: module.noise for module in _fixed_noises(model)}
     try:
-        model.train_inputs = tuple(_take_rows(x, rows) for x in inputs)
-        model.train_targets = known if has_tasks else known.squeeze(-1)
-        for module, noise in noises.items():
-            module.noise = _take_rows(noise.unsqueeze(-1), rows).squeeze(-1)
+        keep_rows(model, rows, has_tasks)
+        is_real = is_real.unsqueeze(-1) if has_tasks else is_real
+        model.train_targets = model.train_targets.where(is_real, torch.nan)
         yield
     finally:
         model.train_inputs, model.train_targets = inputs, targets
         for module, noise in noises.items():
             module.noise = noise
+
+
+def keep_rows(model: ExactGP, rows: Tensor, has_tasks: bool = False) -> None:
+    """Replace a model's inputs, targets and any fixed noise by some ``(*batch, m)`` rows."""
+    targets = model.train_targets
+    targets = _take_rows(targets if has_tasks else targets.unsqueeze(-1), rows)
+    model.train_inputs = tuple(_take_rows(x, rows) for x in model.train_inputs)
+    model.train_targets = targets if has_tasks else targets.squeeze(-1)
+    for module in _fixed_noises(model):
+        module.noise = _take_rows(module.noise.unsqueeze(-1), rows).squeeze(-1)
+
+
+def _fixed_noises(model: ExactGP) -> list[FixedGaussianNoise]:
+    return [each for each in model.likelihood.modules() if isinstance(each, FixedGaussianNoise)]
 
 
 def _known_rows(is_known: Tensor) -> tuple[Tensor, Tensor]:
@@ -83,8 +94,8 @@ def _check_shapes(model: ExactGP) -> int:
             f"The model gives {tuple(event)} outputs for training inputs of shape "
             f"{tuple(inputs[0].shape)}, but its targets have shape {tuple(targets.shape)}."
         )
-    for module in model.likelihood.modules():
-        if isinstance(module, FixedGaussianNoise) and module.noise.shape[-1:] != event[:1]:
+    for module in _fixed_noises(model):
+        if module.noise.shape[-1:] != event[:1]:
             raise ValueError(
                 f"There are {event[0]} observations, but the fixed noise has shape "
                 f"{tuple(module.noise.shape)}."
@@ -149,7 +160,13 @@ def observations(
 
 def likelihood_terms(model: ExactGP) -> tuple[Tensor, Tensor, Tensor]:
     """Return the complexity, data-fit and constant terms of the log likelihood, in float64."""
-    covariance, residual, excess = observations(model, prior(model))
+    return density_terms(model, *observations(model, prior(model)))
+
+
+def density_terms(
+    model: ExactGP, covariance: LinearOperator, residual: Tensor, excess: Tensor | float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return those terms, given the model's ``observations``."""
     if isinstance(covariance, ExactLinearOperator):
         inv_quad, logdet = covariance.system().inv_quad_logdet(residual.unsqueeze(-1))
         inv_quad = inv_quad.squeeze(-1)

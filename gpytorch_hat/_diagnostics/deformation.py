@@ -46,21 +46,31 @@ def deformation(
     """
     check_threshold(threshold)
     with predicting_copy(model) as private:
-        x = private.inputs[0].expand(*private.batch, -1, -1)
-        members = x.reshape(-1, *x.shape[-2:])
-        boxes = _boxes(private, bounds)
-        if x.size(-1) == 1:
-            lines = [line_gaps(member[:, 0], skip_outages) for member in members]
-            outages = [tuple(map(tuple, line.outages.tolist())) for line in lines]
-            thorough = private.has_cheap_variances
-            rows = zip(lines, boxes, _hat_lengthscales(private), strict=True)
-            searches = [search_line(*row, thorough) for row in rows]
-        else:
-            outages = [()] * len(members)
-            searches = [search_box(*row) for row in zip(members, boxes, strict=True)]
-        points, ratios = _run(searches, private)
-        errors, unexplained = _training_errors(private)
-        values = hyperparameters(private.model)
+        return diagnose(private, threshold, skip_outages, bounds)
+
+
+def diagnose(
+    private: ModelCopy,
+    threshold: float = 0.05,
+    skip_outages: bool = True,
+    bounds: Series | None = None,
+) -> DeformationReport:
+    """Give :func:`deformation`'s report on a copy of a model."""
+    x = private.inputs[0].expand(*private.batch, -1, -1)
+    members = x.reshape(-1, *x.shape[-2:])
+    boxes = _boxes(private, bounds)
+    if x.size(-1) == 1:
+        lines = [line_gaps(member[:, 0], skip_outages) for member in members]
+        outages = [tuple(map(tuple, line.outages.tolist())) for line in lines]
+        thorough = private.has_cheap_variances
+        rows = zip(lines, boxes, _hat_lengthscales(private), strict=True)
+        searches = [search_line(*row, thorough) for row in rows]
+    else:
+        outages = [()] * len(members)
+        searches = [search_box(*row) for row in zip(members, boxes, strict=True)]
+    points, ratios = _run(searches, private)
+    errors, unexplained = _training_errors(private)
+    values = hyperparameters(private.model)
 
     reports = []
     peaks, places = ratios.max(-1)
@@ -76,7 +86,7 @@ def deformation(
             outages=outages[k],
             threshold=threshold,
             hyperparameters=values,
-            _clock=clock(model),
+            _clock=clock(private.model),
         )
         reports.append(report)
     worst = max(reports, key=lambda report: (report.status != "ok", report.ratio))

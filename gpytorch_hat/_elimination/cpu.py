@@ -1,6 +1,7 @@
 """The dense work on the CPU: front by front, each at its own size, by compiled sweeps."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -27,10 +28,9 @@ class CpuLaplacian:
     def __init__(self, graph: Graph) -> None:
         weight, ground, border = graph.weight.detach(), graph.ground, graph.border
         threads = torch.get_num_threads() // len(weight)
-        plans = each_member(
-            lambda *arrays: plan_elimination(*arrays, ground, border, graph.cut_size, threads),
-            *(each.numpy() for each in (graph.head, graph.tail, graph.event, graph.reach)),
-        )
+        arrays = (each.numpy() for each in (graph.head, graph.tail, graph.event, graph.reach))
+        shape = {"ground": ground, "border": border, "cut_size": graph.cut_size}
+        plans = each_member(partial(plan_elimination, threads=threads, **shape), *arrays)
         self._members, self._shape = [_Member(plan, ground) for plan in plans], weight.shape
         require_memory(
             sum(member.memory for member in self._members),

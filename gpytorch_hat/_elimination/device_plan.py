@@ -16,7 +16,7 @@ from .dissection import dissect
 from .graph import Graph
 from .jit import Ints, each_member
 
-_LEAF_EDGES = 200  # Larger than the CPU's, since the host's time goes into the smallest boxes.
+_LEAF_EDGES = 400  # Larger than the CPU's, since the host's time goes into the smallest boxes.
 _SMALL = 2**22  # Entries of padding that cost less than launching the work of another group.
 
 

@@ -49,7 +49,7 @@ def dissect(window: Ints, cut_size: float, leaf_edges: int) -> Boxes:
     runs, spare = np.empty((2, count, 2), np.int32)
     pending = np.empty((count, 4), np.int32)
     boxes, placed = _dissect(window, cut_size, leaf_edges, tree, runs, spare, pending)
-    return Boxes(*(each[:boxes].copy() for each in tree[:3]), tree.runs[:placed])
+    return Boxes(parent[:boxes].copy(), second[:boxes].copy(), depth[:boxes], tree.runs[:placed])
 
 
 @routine

@@ -14,8 +14,9 @@ from tqdm.auto import trange
 from .._model_copy import predicting_copy
 from .._numbers import Series
 from .._training_data import hyperparameters
+from .coordinates import Coordinates
 from .lengthscales import free_lengthscales, measure_kernels
-from .objective import Coordinates, Objective
+from .objective import Objective
 from .optimizers import mackay_update, step_sizes
 
 _STEPS_PER_SAMPLE = 40

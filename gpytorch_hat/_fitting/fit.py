@@ -10,17 +10,19 @@ import torch
 from gpytorch.kernels import Kernel
 from gpytorch.models import ExactGP
 from linear_operator.utils.errors import NanError, NotPSDError
-from tqdm.auto import tqdm
 
-from .._diagnostics.deformation import deformation
+from .._diagnostics.deformation import diagnose
 from .._diagnostics.report import DeformationReport
 from .._kernels.compact import CompactKernel
 from .._kernels.constraints import LogInterval
-from .._training_data import likelihood_terms, observed_rows, require_exact_gp
+from .._model_copy import predicting_copy
+from .._training_data import observed_rows, require_exact_gp
 from .lengthscales import Lengthscale, bind_kernels, free_lengthscales
 from .objective import Objective
-from .search import FineSeasons, Method, Search
+from .progress import Progress
+from .search import ADAM_STEPS, Method, Search
 from .tapers import start_in_range, tapered_lengthscales
+from .views import Views, with_coarse_knots
 
 _BINDS = 0.01  # The distance from a bound, in log lengthscale, that counts as being on it.
 _NEAR_FLOOR = 0.05  # The same for the noise.
@@ -107,20 +109,13 @@ def fit(
 
     with _training(model), _undone_on_failure(model):
         _reset_diverged(model)
-        with (
-            observed_rows(model),
-            tqdm(desc="fit", delay=2, leave=False, disable=not progress) as bar,
-        ):
-            kernels = bind_kernels(model)
-            objective = Objective(model, bar.update)
-            tapered = tapered_lengthscales(model, objective.coordinates)
-            start = start_in_range(tapered, objective.best_point)
-            objective.best_point = objective.coordinates.clip(start)
-            lengthscales = free_lengthscales(kernels, objective, tapered)
-            stopped = _search(model, objective, lengthscales, method, callback, bar)
-            with torch.no_grad():
-                log_likelihood = float(sum(term.sum() for term in likelihood_terms(model)))
-        report = deformation(model.eval())
+        with Progress(progress) as bar:
+            with observed_rows(model):
+                objective, lengthscales = _prepare(model, bar)
+                stopped = _search(objective, lengthscales, method, callback, bar)
+            bar.begin("checking", 1, 1)
+            with predicting_copy(model.eval()) as private:
+                log_likelihood, report = private.log_likelihood(), diagnose(private)
 
     coordinates, columns = objective.coordinates, [length.column for length in lengthscales]
     room = np.minimum(
@@ -130,34 +125,61 @@ def fit(
     return FitResult(log_likelihood, report, binds, stopped, _terms(model), _noise_floor(objective))
 
 
+def _prepare(model: ExactGP, bar: Progress) -> tuple[Objective, list[Lengthscale]]:
+    """Set the bounds, and return the objective with the lengthscales to search."""
+    kernels = bind_kernels(model)
+    objective = Objective(model, bar.count)
+    tapered = tapered_lengthscales(model, objective.coordinates)
+    objective.best_point = objective.coordinates.clip(start_in_range(tapered, objective.best_point))
+    return objective, free_lengthscales(kernels, objective, tapered)
+
+
 def _search(
-    model: ExactGP,
     objective: Objective,
     lengthscales: list[Lengthscale],
     method: Method,
     callback: Callable[[ExactGP], object] | None,
-    bar: tqdm,
+    bar: Progress,
 ) -> bool:
     """Move the model to the best point that is found; return whether the callback stopped that."""
-    seasons = FineSeasons(model)
+    model, rough = objective.model, objective
+    if (coarse := with_coarse_knots(model)) is not model:
+        rough = Objective(coarse, bar.count)
+        rough.best_point = objective.best_point
 
-    def on_step() -> None:
-        with seasons.thinned(False):
-            if callback is not None and callback(model) is True:
+    def on_step(point: np.ndarray) -> None:
+        if callback is not None:
+            objective.coordinates.write(point)
+            if callback(model) is True:
                 raise _Stopped
 
-    search = Search(objective, lengthscales, on_step)
-    bar.total = search.expected_evaluations(method)
     try:
-        with seasons.thinned():
-            search.run(method)
-        if seasons.knots:
-            search.refine()
+        _run(Search(rough, lengthscales, on_step), method, bar)
+        if rough is not objective:
+            bar.begin("refining on all knots", 0.8, 20)
+            Search(objective, lengthscales, on_step).refine(rough.best_point)
     except _Stopped:
         return True
     finally:
+        is_known = np.isfinite(objective.best_value)[:, None]
+        objective.best_point = np.where(is_known, objective.best_point, rough.best_point)
         objective.coordinates.write(objective.best_point)
     return False
+
+
+def _run(search: Search, method: Method, bar: Progress) -> None:
+    if method != "scan" or not search.lengthscales:
+        bar.begin("climbing", 0.8, ADAM_STEPS if method == "adam" else 50)
+        return search.climb_locally(method)
+    if views := Views.of(search, bar):
+        nominees = views.nominate()
+        bar.begin("climbing", 0.8, 10)
+        peaks = search.evaluate(nominees)
+    else:
+        bar.begin("scanning", 0.6, 50 * len(search.lengthscales))
+        peaks = search.scan()
+        bar.begin("climbing", 0.7, 40)
+    search.finish(peaks)
 
 
 @contextlib.contextmanager

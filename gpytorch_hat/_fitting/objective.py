@@ -1,14 +1,11 @@
-"""The log marginal likelihood as a function of a model's parameters, in unit-free coordinates."""
+"""The log marginal likelihood as a function of a model's coordinates."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from gpytorch.constraints import Interval
-from gpytorch.means import Mean
 from gpytorch.models import ExactGP
 from torch import Tensor
 
@@ -17,109 +14,7 @@ from .._kernels.sum import evaluate
 from .._operators.exact import ExactLinearOperator
 from .._solvers.covariance import CompactTerm
 from .._training_data import likelihood_terms, prior, spread
-
-_VARIANCES = ("raw_outputscale", "raw_variance", "raw_noise", "raw_task_noises")
-_INSIDE = 1e-6  # How far inside its bounds a logarithm stays.
-
-
-class _Block(NamedTuple):
-    raw: torch.nn.Parameter
-    constraint: Interval | None
-    columns: slice
-    is_log: bool
-
-
-class Coordinates:
-    """Positive parameters appear as their logarithms, whatever their constraints' transforms.
-
-    Others appear as their values. If ``batch`` is not the leading shape of every parameter,
-    its members are coupled and make one row.
-    """
-
-    def __init__(self, model: ExactGP, batch: torch.Size) -> None:
-        named = [item for item in model.named_parameters_and_constraints() if item[1].requires_grad]
-        if not named:
-            raise ValueError("The model has no parameter that requires a gradient.")
-        apart = all(raw.shape[: len(batch)] == batch for _, raw, _ in named)
-        self.rows = batch.numel() if apart else 1
-        self.parameters = [raw for _, raw, _ in named]
-        self._blocks: list[_Block] = []
-        kinds: list[str] = []
-        lower, upper, has_prior = [], [], []
-        priors = {name for name, *_ in model.named_priors()}
-        for name, raw, constraint in named:
-            is_log = constraint is not None and bool((constraint.lower_bound >= 0).all())
-            columns = slice(len(kinds), len(kinds) + raw.numel() // self.rows)
-            self._blocks.append(_Block(raw, constraint, columns, is_log))
-            kinds += [_kind(model, name, is_log)] * (columns.stop - columns.start)
-            has_prior.append(f"{name.replace('raw_', '')}_prior" in priors)
-            bounds = (-math.inf, math.inf)
-            if constraint is not None:
-                bounds = (constraint.lower_bound, constraint.upper_bound)
-            low, high = (self._flat(torch.as_tensor(b).expand_as(raw), is_log) for b in bounds)
-            slack = _INSIDE * (1.0 if is_log else np.nan_to_num(high - low, posinf=1.0))
-            lower.append(low + slack)
-            upper.append(high - slack)
-        self.lower, self.upper = np.hstack(lower), np.hstack(upper)
-        widths = [block.columns.stop - block.columns.start for block in self._blocks]
-        self.has_prior = np.repeat(has_prior, widths)
-        self.is_log = np.repeat([block.is_log for block in self._blocks], widths)
-        self.is_noise = np.array(kinds) == "noise"
-        self.is_variance = np.isin(kinds, ("noise", "variance"))
-        self.is_mean = np.array(kinds) == "mean"
-
-    def columns(self, raw: Tensor) -> range:
-        """Return the columns of a parameter; none if it is frozen."""
-        found = [block.columns for block in self._blocks if block.raw is raw]
-        return range(found[0].start, found[0].stop) if found else range(0)
-
-    def clip(self, point: np.ndarray) -> np.ndarray:
-        """Return the nearest feasible point."""
-        return np.clip(point, self.lower, self.upper)
-
-    def read(self) -> np.ndarray:
-        """Return the model's present point."""
-        with torch.no_grad():
-            values = [self._flat(_value(block), block.is_log) for block in self._blocks]
-        return np.hstack(values)
-
-    def write(self, point: np.ndarray) -> None:
-        """Move the model to a feasible point."""
-        for raw, constraint, columns, is_log in self._blocks:
-            value = np.exp(point[:, columns]) if is_log else point[:, columns]
-            tensor = torch.tensor(value, device=raw.device).view_as(raw)
-            raw.data.copy_(tensor if constraint is None else constraint.inverse_transform(tensor))
-
-    def gradients(self, *outputs: Tensor) -> list[np.ndarray]:
-        """Differentiate the sum of each output by the coordinates."""
-        coordinates = [_value(b).log() if b.is_log else _value(b) for b in self._blocks]
-        chain = self._by_raw(coordinates)
-        with np.errstate(divide="ignore", invalid="ignore"):
-            return [
-                np.nan_to_num(self._by_raw([out]) / chain, posinf=0, neginf=0) for out in outputs
-            ]
-
-    def _by_raw(self, outputs: list[Tensor]) -> np.ndarray:
-        ones = [torch.ones_like(output) for output in outputs]
-        slopes = torch.autograd.grad(outputs, self.parameters, ones, True, materialize_grads=True)
-        return np.hstack([self._flat(slope, False) for slope in slopes])
-
-    def _flat(self, tensor: Tensor, is_log: bool) -> np.ndarray:
-        tensor = tensor.double().log() if is_log else tensor.double()
-        return tensor.numpy(force=True).reshape(self.rows, -1)
-
-
-def _value(block: _Block) -> Tensor:
-    return block.raw if block.constraint is None else block.constraint.transform(block.raw)
-
-
-def _kind(model: ExactGP, name: str, is_log: bool) -> str:
-    owner, _, attribute = name.rpartition(".")
-    if isinstance(model.get_submodule(owner), Mean):
-        return "mean" if attribute in ("raw_constant", "bias") and not is_log else "other"
-    if is_log and attribute in (*_VARIANCES, "raw_constant"):
-        return "noise" if "noise" in attribute else "variance"
-    return "other"
+from .coordinates import Coordinates
 
 
 class Evaluation(NamedTuple):
@@ -142,7 +37,7 @@ class Objective:
         self._batch = torch.broadcast_shapes(
             output.batch_shape, targets.shape[: -len(output.event_shape)]
         )
-        self._model, self._on_evaluation = model, on_evaluation
+        self.model, self._on_evaluation = model, on_evaluation
         self.coordinates = Coordinates(model, self._batch)
         rows = self.coordinates.rows
         self.targets = targets.expand(self._batch + output.event_shape).reshape(rows, -1).double()
@@ -155,17 +50,21 @@ class Objective:
     def has_compact_terms(self) -> bool:
         """Whether the covariance has compact terms other than hats of one column."""
         with torch.no_grad():
-            covariance = evaluate(prior(self._model).lazy_covariance_matrix)
+            covariance = evaluate(prior(self.model).lazy_covariance_matrix)
             described = (
                 covariance.describe() if isinstance(covariance, ExactLinearOperator) else None
             )
         return any(isinstance(term, CompactTerm) for term in (described.terms if described else ()))
 
+    @property
+    def has_other_terms(self) -> bool:
+        """Whether priors or added losses count, beside the likelihood."""
+        return bool([*self.model.named_priors(), *self.model.added_loss_terms()])
+
     def __call__(self, point: np.ndarray, with_data_fit: bool = False) -> Evaluation:
         """Evaluate at the nearest feasible point. Where that fails, the value is ``-inf``."""
         point = self.coordinates.clip(point)
         self.coordinates.write(point)
-        self._on_evaluation()
         try:
             with torch.enable_grad():
                 total, data_fit = self._total()
@@ -174,10 +73,23 @@ class Objective:
             zeros = np.zeros_like(point)
             return Evaluation(point, np.full(len(point), -np.inf), zeros, zeros)
         value = np.nan_to_num(total.numpy(force=True), nan=-np.inf, neginf=-np.inf)
-        better = value > self.best_value
-        self.best_point = np.where(better[:, None], point, self.best_point)
-        self.best_value = np.where(better, value, self.best_value)
+        self.record(range(len(point)), point, value)
         return Evaluation(point, value, *slopes)
+
+    def record(self, rows: Iterable[int], points: np.ndarray, values: Iterable[float]) -> None:
+        """Take note of exact values, each at a feasible point of one series."""
+        self.best_point, self.best_value = self.best_point.copy(), self.best_value.copy()
+        for row, point, value in zip(rows, points, values, strict=True):
+            if value > self.best_value[row]:
+                self.best_point[row], self.best_value[row] = point, value
+        self._on_evaluation()
+
+    def fresh_variances(self, point: np.ndarray) -> np.ndarray:
+        """Take the mean and the variances from the targets."""
+        coordinates = self.coordinates
+        shares = np.where(coordinates.is_noise, 0.1, 1 / max(1, coordinates.is_variance.sum() - 1))
+        fresh = np.where(coordinates.is_variance, np.log(self.spread**2 * shares), point)
+        return np.where(coordinates.is_mean, self.level, fresh)
 
     def values(self, point: np.ndarray) -> np.ndarray:
         """Evaluate at a feasible point, without gradients and without remembering it."""
@@ -189,12 +101,12 @@ class Objective:
             return np.full(len(point), -np.inf)
 
     def _total(self) -> tuple[Tensor, Tensor]:
-        complexity, data_fit, constant = likelihood_terms(self._model)
+        complexity, data_fit, constant = likelihood_terms(self.model)
         return self._by_row(complexity + data_fit + constant) + self._other_terms(), data_fit
 
     def _other_terms(self) -> Tensor | float:
         """Sum the terms that ``ExactMarginalLogLikelihood`` adds, for each row."""
-        model = self._model
+        model = self.model
         terms = [term.loss(*model.train_inputs) for term in model.added_loss_terms()]
         terms += [p.log_prob(closure(module)) for _, module, p, closure, _ in model.named_priors()]
         return sum((self._by_row(term) for term in terms), 0.0)

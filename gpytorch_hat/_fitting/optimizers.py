@@ -21,6 +21,8 @@ _LEAST_SIGNAL = 0.3  # and the number that it gives to any other variance.
 _TOLERANCE = 1e-3  # In nats for each iteration.
 _REACH = 30.0  # How far a logarithm may move in one run.
 
+OnStep = Callable[[np.ndarray], None]  # Is told of the point that a local step has reached.
+
 
 class Step(NamedTuple):
     """One evaluation, with a row for each series, and what it suggests."""
@@ -30,6 +32,7 @@ class Step(NamedTuple):
     degrees_of_freedom: np.ndarray  # `p` for each variance.
     score: np.ndarray  # The value to expect there.
     optimistic_score: np.ndarray  # What many more updates might reach.
+    gradient: np.ndarray
 
 
 def mackay_update(objective: Objective, point: np.ndarray) -> Step:
@@ -46,30 +49,22 @@ def mackay_update(objective: Objective, point: np.ndarray) -> Step:
     gain = (wanted * -np.expm1(-shift) - degrees_of_freedom * shift) / 2
     # Variances that compete for the same observations have further to go than one step says.
     reach = np.abs(gradient) * np.minimum(4 * np.abs(shift), 1)
-    # A variance that explains next to nothing has next to no gradient, and would never return.
-    least = np.where(
-        coordinates.is_noise, _LEAST_NOISE * objective.targets.shape[-1], _LEAST_SIGNAL
-    )
-    lift = (
-        np.clip(np.log(least / degrees_of_freedom) - shift, 0, _LONGEST_STEP)
-        * coordinates.is_variance
-    )
-    restart = target + lift
-    return Step(
-        target,
-        restart,
-        degrees_of_freedom,
-        value + gain.sum(-1),
-        value + np.maximum(gain, reach).sum(-1),
-    )
+    restart = restart_point(objective, target, degrees_of_freedom * np.exp(shift))
+    scores = value + gain.sum(-1), value + np.maximum(gain, reach).sum(-1)
+    return Step(target, restart, degrees_of_freedom, *scores, gradient)
+
+
+def restart_point(objective: Objective, point: np.ndarray, freedom: np.ndarray) -> np.ndarray:
+    """Raise the variances that have too few degrees of ``freedom``, and so no gradient."""
+    coordinates, count = objective.coordinates, objective.targets.size(-1)
+    least = np.where(coordinates.is_noise, _LEAST_NOISE * count, _LEAST_SIGNAL)
+    lift = np.clip(np.log(least) - np.log(freedom), 0, _LONGEST_STEP)
+    return point + lift * coordinates.is_variance
 
 
 def initial_variances(objective: Objective, point: np.ndarray) -> Step:
     """Update the variances, from ``point`` or from the spread of the targets if that is better."""
-    coordinates = objective.coordinates
-    shares = np.where(coordinates.is_noise, 0.1, 1 / max(1, coordinates.is_variance.sum() - 1))
-    fresh = np.where(coordinates.is_variance, np.log(objective.spread**2 * shares), point)
-    fresh = np.where(coordinates.is_mean, objective.level, fresh)
+    fresh = objective.fresh_variances(point)
     is_better = objective(point).value > objective(fresh).value
     step = mackay_update(objective, np.where(is_better[:, None], point, fresh))
     for _ in range(6):
@@ -93,10 +88,10 @@ def lbfgs(
     start: np.ndarray,
     sizes: np.ndarray,
     evaluations: int,
-    on_step: Callable[[], None] = lambda: None,
+    on_step: OnStep = lambda point: None,
     ceiling: np.ndarray | float = np.inf,
-) -> None:
-    """Climb from ``start`` by L-BFGS-B. Coordinates whose size is zero stay where they are."""
+) -> np.ndarray:
+    """Climb by L-BFGS-B, and return the end. Coordinates whose size is zero stay where they are."""
     coordinates, free = objective.coordinates, sizes > 0
     start, base = coordinates.clip(start), []
 
@@ -115,8 +110,7 @@ def lbfgs(
     losses = [np.inf]
 
     def iterate(intermediate_result: object) -> None:
-        coordinates.write(coordinates.clip(locate(intermediate_result.x)))  # type: ignore[attr-defined]
-        on_step()
+        on_step(coordinates.clip(locate(intermediate_result.x)))  # type: ignore[attr-defined]
         losses.append(intermediate_result.fun)  # type: ignore[attr-defined]
         if losses[max(0, len(losses) - 3)] - losses[-1] < _TOLERANCE:
             raise StopIteration
@@ -126,19 +120,21 @@ def lbfgs(
         np.maximum(coordinates.lower - start, -reach),
         np.minimum(np.minimum(coordinates.upper, ceiling) - start, reach),
     )
-    if free.any():
-        minimize(
-            loss,
-            np.zeros(free.sum()),
-            jac=True,
-            method="L-BFGS-B",
-            bounds=Bounds(low[free] / sizes[free], high[free] / sizes[free]),
-            callback=iterate,
-            options={"maxfun": evaluations, "maxls": 8, "ftol": 0, "gtol": _TOLERANCE},
-        )
+    if not free.any():
+        return start
+    result = minimize(
+        loss,
+        np.zeros(free.sum()),
+        jac=True,
+        method="L-BFGS-B",
+        bounds=Bounds(low[free] / sizes[free], high[free] / sizes[free]),
+        callback=iterate,
+        options={"maxfun": evaluations, "maxls": 8, "ftol": 0, "gtol": _TOLERANCE},
+    )
+    return locate(result.x)
 
 
-def adam(objective: Objective, start: np.ndarray, steps: int, on_step: Callable[[], None]) -> None:
+def adam(objective: Objective, start: np.ndarray, steps: int, on_step: OnStep) -> None:
     """Climb from ``start`` by Adam, with a learning rate that falls from 0.1 to zero."""
     coordinates = objective.coordinates
     sizes = np.where(coordinates.is_mean, objective.spread, 1.0)
@@ -147,7 +143,7 @@ def adam(objective: Objective, start: np.ndarray, steps: int, on_step: Callable[
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     for _ in range(steps):
         point, _, gradient, _ = objective(start + moves.numpy() * sizes)
-        on_step()
+        on_step(point)
         moves.copy_(torch.from_numpy((point - start) / sizes))
         moves.grad = torch.from_numpy(gradient * sizes)
         optimizer.step()

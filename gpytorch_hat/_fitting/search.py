@@ -1,112 +1,28 @@
-"""The order in which ``fit`` scans and climbs, and the scan of one lengthscale with many peaks."""
+"""The order in which ``fit`` scans and climbs one objective."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
+from functools import partial
 from typing import Literal
 
 import numpy as np
-from gpytorch.models import ExactGP
 
-from .._kernels.periodic import PeriodicHatKernel
 from .lengthscales import Lengthscale
 from .objective import Objective
-from .optimizers import Step, adam, initial_variances, lbfgs, mackay_update, step_sizes
-
-_ZOOMS = (6, 4, 2)  # How many of the best candidates each round looks around.
-_NEIGHBOURS = (-2, -1, 1, 2)
-_MOST_RANGES = 3  # How many times the usual range a scan may cover.
-_LOOK_AHEAD = 0.7  # How far past its best candidate a costly scan goes, in log lengthscale.
-_SHORT_SERIES = 1000  # Up to here, a finer scan still takes only a second or two.
-_POLISHED = 3
-_HOPELESS = 20.0  # Nats behind the best from which a peak is not worth polishing.
-_FEW_VARIANCES = 2  # More compete for the same observations, and need L-BFGS to sort them out.
-_MOST_GROWTH = 0.7  # Of the logarithm of a costly lengthscale, in one climb.
-_ADAM_STEPS = 200
-
-
-class Scan:
-    """Candidates for one column of the coordinates, each with its variances roughly optimised.
-
-    All series of a batch advance together, each with candidates of its own.
-    """
-
-    def __init__(self, objective: Objective, length: Lengthscale) -> None:
-        self._objective, self._length, self._column = objective, length, length.column
-        self._rows = np.arange(objective.coordinates.rows)
-        self._steps: list[Step] = []
-        self.width = np.zeros(len(self._rows))  # The resolution reached, in log lengthscale.
-
-    def run(self, start: Step, cells: int, affordable: np.ndarray) -> None:
-        """Cover the usual range with ``cells`` and any more as finely, then zoom in on the best.
-
-        Beyond ``affordable``, the scan goes on only while its latest candidates are the best.
-        """
-        length = self._length
-        low, high = length.low, length.high
-        self._steps, self.width = [start], (np.minimum(length.usual_high, affordable) - low) / cells
-        step = self._try(start.restart, low, snap=False)
-        for cell in range(_MOST_RANGES * cells):
-            centre = low + (cell + 0.5) * self.width
-            is_due = centre < high
-            if np.any(centre > affordable):
-                scores = np.stack([each.score for each in self._steps[1:]])
-                best = (scores >= scores.max(0) - 1).argmax(0)  # The first within a nat.
-                is_due &= centre < np.maximum(affordable, low + best * self.width + _LOOK_AHEAD)
-            if not is_due.any():
-                break
-            step = self._try(step.restart, np.where(is_due, centre, step.point[:, self._column]))
-        for count in _ZOOMS:
-            self._update_promising(cells // 5)
-            leaders = self.leaders(max(1, count * cells // 64))
-            self.width = self.width / 3
-            for leader in leaders:
-                for offset in _NEIGHBOURS:
-                    self._try(leader.point, leader.point[:, self._column] + offset * self.width)
-
-    def leaders(self, count: int) -> list[Step]:
-        """Return the best candidates that lie at least one cell apart, best first."""
-        table = Step(*map(np.stack, zip(*self._steps, strict=True)))
-        scores, places = table.score.copy(), table.point[..., self._column]
-        chosen = []
-        for _ in range(count):
-            best = scores.argmax(0)
-            chosen.append(Step(*(field[best, self._rows] for field in table)))
-            scores[np.abs(places - places[best, self._rows]) <= 0.7 * self.width] = -np.inf
-        return chosen
-
-    def _try(self, point: np.ndarray, centre: np.ndarray, snap: bool = True) -> Step:
-        point = point.copy()
-        point[:, self._column] = centre
-        for row, lags in enumerate(self._length.lags if snap else ()):
-            half = self.width[row] / 2
-            point[row, self._column] = lags.best(centre[row] - half, centre[row] + half)
-        for column, distance in self._length.followers.items():
-            point[:, column] = point[:, self._column] + distance
-        self._steps.append(mackay_update(self._objective, point))
-        return self._steps[-1]
-
-    def _update_promising(self, rounds: int) -> None:
-        """Give further updates to the candidates that might yet overtake the best."""
-        for _ in range(rounds):
-            scores = np.stack([step.score for step in self._steps])
-            optimistic = np.stack([step.optimistic_score for step in self._steps])
-            optimistic[optimistic <= scores + 0.3] = -np.inf
-            if np.all(optimistic.max(0) <= scores.max(0)):
-                return
-            chosen = [self._steps[k] for k in optimistic.argmax(0)]
-            result = mackay_update(
-                self._objective, np.stack([s.point[r] for r, s in enumerate(chosen)])
-            )
-            for row, step in enumerate(chosen):
-                for field, new in zip(step, result, strict=True):
-                    field[row] = new[row]
-
+from .optimizers import OnStep, Step, adam, initial_variances, lbfgs, mackay_update, step_sizes
+from .plain import PlainSeries
+from .scan import Scan, Stretch, climb
+from .trials import Request, Searcher, Trial, layers, mackay_trials, run_together
 
 Method = Literal["scan", "lbfgs", "adam"]
 
-_CELLS_SHORT, _CELLS_LONG = 128, 48  # For the only lengthscale of a short or a long series.
-_CELLS_SHARED, _FEWEST_CELLS = 64, 12  # For several together, and at least for each.
-_FINE_KNOTS, _COARSE_KNOTS = 200, 168
+ADAM_STEPS = 200
+_SHORT_SERIES = 1000  # Up to here, many peaks are within a few nats, and are cheap to try.
+# The cells of a sweep and the breadth of each later round, for a lengthscale that is alone.
+_SHORT_SCAN, _LONG_SCAN, _LEAST_SCAN = (20, 20), (16, 8), (10, 4)
+_POLISHED = 4
+_HOPELESS = 20.0  # Nats behind the best from which a peak is not worth polishing.
+_FEW_VARIANCES = 2  # More compete for the same observations, and need L-BFGS to sort them out.
+_MOST_GROWTH = 0.7  # Of the logarithm of a costly lengthscale, in one climb.
 # A solve costs about n times the square of the samples that a product, or the second-longest hat,
 # spans. These allow any length at 2,000 observations, and fall smoothly to 32 samples at 22,000.
 _SHORT_HAT, _SECOND_HAT_BUDGET = 32, 1.6e10
@@ -116,74 +32,121 @@ class Search:
     """Searches an objective, which keeps the best point; ``on_step`` follows each local step."""
 
     def __init__(
-        self, objective: Objective, lengthscales: list[Lengthscale], on_step: Callable[[], None]
+        self,
+        objective: Objective,
+        lengthscales: Sequence[Lengthscale],
+        on_step: OnStep = lambda point: None,
     ) -> None:
         # Hats are scanned from the shortest, and the longest after all other lengthscales.
         hats = [length for length in lengthscales if length.lags]
         hats.sort(key=lambda length: objective.best_point[0, length.column])
         others = [length for length in lengthscales if not length.lags]
-        lengthscales = hats[:-1] + others + hats[-1:]
-        self._objective, self._lengthscales, self._on_step = objective, lengthscales, on_step
-        self._columns = [length.column for length in lengthscales]
-        # The step of each lengthscale that a climb starts with, in its logarithm.
-        self._widths = np.full((objective.coordinates.rows, len(lengthscales)), 0.1)
+        self.objective, self.lengthscales = objective, hats[:-1] + others + hats[-1:]
+        self._columns = [length.column for length in self.lengthscales]
+        self._on_step, self._plain = on_step, None
+        if len(hats) == len(lengthscales) == 1 and not objective.targets.isnan().any():
+            self._plain = PlainSeries.of(objective, hats[0].column)
+        self.evaluate = self._plain or partial(mackay_trials, objective)
+        # The step of each lengthscale that L-BFGS starts with, in its logarithm.
+        self.widths = np.full((objective.coordinates.rows, len(lengthscales)), 0.1)
 
-    def expected_evaluations(self, method: Method) -> int:
-        """Return a rough count, for a progress bar."""
-        scanned = sum(2 * self._cells(length) for length in self._lengthscales)
-        return {"scan": 130 + scanned, "lbfgs": 100, "adam": _ADAM_STEPS + 10}[method]
-
-    def run(self, method: Method) -> None:
-        """Search from the objective's best point."""
-        objective = self._objective
-        if method == "scan" and self._lengthscales:
-            step = self._scan()
-        else:
-            step = initial_variances(objective, objective.best_point)
+    def climb_locally(self, method: Method) -> None:
+        """Go from the objective's best point to the nearest peak."""
+        step = initial_variances(self.objective, self.objective.best_point)
         if method == "adam":
-            return adam(objective, step.point, _ADAM_STEPS, self._on_step)
-        self._climb(step, 50 * len(self._columns) or 100)
-        if self._columns:  # A peak may be a kink, where a run stalls before the variances are done.
-            self._climb(self._best(), 20, hold_lengthscales=True)
+            return adam(self.objective, step.point, ADAM_STEPS, self._on_step)
+        self._converge(step)
 
-    def refine(self) -> None:
-        """Climb briefly from the best point, after the model has changed under the objective."""
-        self._objective.best_value.fill(-np.inf)
-        self._climb(self._best(), 20)
+    def refine(self, point: np.ndarray) -> None:
+        """Climb briefly from the optimum of a cheaper copy of the objective."""
+        self._lbfgs(mackay_update(self.objective, point), 20)
 
-    def _scan(self) -> Step:
-        objective, start = self._objective, self._objective.best_point.copy()
+    def scan(self, shares: tuple[float, float] = (0, np.inf)) -> list[Trial]:
+        """Return each series' best peaks, with lengthscales between ``shares`` of their spans."""
+        point, peaks = self._first_point(), []
+        for k, length in enumerate(self.lengthscales):
+            with np.errstate(divide="ignore"):
+                ends = np.log(np.outer(shares, length.span)).clip(length.low, length.high)
+            stretches = map(Stretch, *ends, self._affordable(length, point))
+            scans = [Scan(length, row, *self._effort(length)) for row in range(len(point))]
+            searches = list(enumerate(map(Scan.run, scans, point, stretches)))
+            peaks = run_together(self.evaluate, searches)
+            point = np.stack([each[0].restart for each in peaks])
+            self.widths[:, k] = [
+                scan.resolution(p[0]) for scan, p in zip(scans, peaks, strict=True)
+            ]
+        return [peak for each in peaks for peak in each[:_POLISHED]]
+
+    def polish(self, peaks: Sequence[Trial], margin: float = 0.0) -> list[Trial]:
+        """Climb the peaks that may end within ``margin`` of the best; return them, best first."""
+        objective = self.objective
+        if self._plain:
+            climbs = [(peak.row, self._newton(peak, margin)) for peak in peaks]
+            peaks = run_together(self._evaluate_and_report, climbs)
+        else:
+            ends = []
+            for point, chosen in layers(objective, sorted(peaks, key=lambda peak: -peak.score)):
+                step = mackay_update(objective, point)
+                if not ends or np.any(step.optimistic_score > objective.best_value - _HOPELESS):
+                    point = self._lbfgs(step, 15)
+                    ends += [Request(row, point[row]) for row in chosen]
+            peaks = self.evaluate(ends)
+        return sorted(peaks, key=lambda peak: -peak.score)
+
+    def finish(self, peaks: Sequence[Trial]) -> None:
+        """Leave the top of the best peak as the objective's best point."""
+        peaks = self.polish(peaks)
+        if not self._plain:
+            return self._converge(self._best())
+        # A last, small step of Newton's needs no check.
+        for peak in peaks:
+            if peak.optimistic_score - peak.score < 20 * self._tolerance:
+                self.objective.record([peak.row], peak.point[None], [peak.score])
+        self._on_step(self.objective.best_point)
+
+    @property
+    def _tolerance(self) -> float:
+        return float(np.clip(1e-6 * self.objective.targets.size(-1), 0.002, 0.05))
+
+    def _newton(self, peak: Trial, margin: float) -> Searcher[Trial]:
+        objective, (column,) = self.objective, self._columns
+        limits = (bound[peak.row, column] for bound in objective.coordinates.bounds)
+
+        def rival() -> float:
+            return objective.best_value[peak.row] - margin - 1
+
+        return climb(peak, column, (*limits,), self._tolerance, rival)
+
+    def _evaluate_and_report(self, requests: Sequence[Request]) -> list[Trial]:
+        trials = self.evaluate(requests)
+        if trials:
+            self._on_step(self.objective.best_point)
+        return trials
+
+    def _first_point(self) -> np.ndarray:
+        objective, start = self.objective, self.objective.best_point.copy()
+        if self._plain:
+            return objective.fresh_variances(start)
         objective(start)
         # A series is scanned from its short end, and a long lengthscale would hide a bad mean.
-        for column, low, *_, lags in self._lengthscales:
-            if lags:
-                start[:, column] = low + np.log(2)
-        leaders = [initial_variances(objective, start)]
+        for length in self.lengthscales:
+            if length.lags:
+                start[:, length.column] = length.low + np.log(2)
+        step = initial_variances(objective, start)
         if objective.coordinates.is_variance.sum() > _FEW_VARIANCES:
-            self._climb(leaders[0], 30, hold_lengthscales=True)
-            leaders = [self._best()]
-        for k, length in enumerate(self._lengthscales):
-            scan = Scan(objective, length)
-            affordable = self._affordable(length, leaders[0].point)
-            scan.run(leaders[0], self._cells(length), affordable)
-            leaders, self._widths[:, k] = scan.leaders(_POLISHED), scan.width
-        for leader in leaders:
-            if leader is leaders[0] or np.any(
-                leader.optimistic_score > objective.best_value - _HOPELESS
-            ):
-                self._climb(leader, 15)
-        return self._best()
+            self._lbfgs(step, 30, hold_lengthscales=True)
+            step = self._best()
+        return step.restart
 
     def _affordable(self, length: Lengthscale, point: np.ndarray) -> np.ndarray:
         """Return the log lengthscale up to which a scan tries every cell.
 
         That is all of its range for a plain hat, unless another is long already.
         """
-        rows = self._objective.targets.size(-1)
-        samples = max(_SHORT_HAT, _SECOND_HAT_BUDGET / rows**2)
-        others = [each.column for each in self._lengthscales if each.lags and each is not length]
-        if length.spacing is not None and samples < rows:
-            limit = np.log(samples * length.spacing)
+        samples = max(_SHORT_HAT, _SECOND_HAT_BUDGET / length.size**2)
+        others = [each.column for each in self.lengthscales if each.lags and each is not length]
+        if length.is_costly and samples < length.size:
+            limit = np.log(samples * length.span / length.size)
         elif length.lags and others:
             limit = np.log([samples * lags.spacing for lags in length.lags])
             limit = np.where(point[:, others].max(-1) > limit, limit, np.inf)
@@ -191,48 +154,29 @@ class Search:
             return length.high
         return np.minimum(length.high, np.maximum(limit, length.low + 1))
 
-    def _cells(self, length: Lengthscale) -> int:
-        hats = sum(bool(other.lags) for other in self._lengthscales)
-        if len(self._columns) == 1:
-            return _CELLS_SHORT if self._objective.targets.numel() <= _SHORT_SERIES else _CELLS_LONG
-        shares = hats if length.lags else len(self._columns) ** 2
-        return max(_FEWEST_CELLS, _CELLS_SHARED // shares)
+    def _effort(self, length: Lengthscale) -> tuple[int, int]:
+        if len(self._columns) > 1:
+            return _LONG_SCAN if length.lags else _LEAST_SCAN
+        return _SHORT_SCAN if length.size <= _SHORT_SERIES else _LONG_SCAN
 
-    def _climb(self, origin: Step, evaluations: int, hold_lengthscales: bool = False) -> None:
-        objective = self._objective
+    def _converge(self, step: Step) -> None:
+        self._lbfgs(step, 50 * len(self._columns) or 100)
+        if self._columns:  # A peak may be a kink, where a run stalls before the variances are done.
+            self._lbfgs(self._best(), 20, hold_lengthscales=True)
+
+    def _lbfgs(self, origin: Step, evaluations: int, hold_lengthscales: bool = False) -> np.ndarray:
+        objective = self.objective
         sizes = step_sizes(objective, origin)
-        sizes[:, self._columns] = 0 if hold_lengthscales else self._widths
+        sizes[:, self._columns] = 0 if hold_lengthscales else self.widths
         start = np.where(objective.coordinates.is_noise, origin.point, origin.restart)
         # One long step of a line search could make a sparse product dense.
         ceiling = np.full_like(start, np.inf)
-        for length in self._lengthscales:
-            if length.spacing is not None:
+        for length in self.lengthscales:
+            if length.is_costly:
                 limit = self._affordable(length, start)
                 grown = np.maximum(limit, start[:, length.column] + _MOST_GROWTH)
                 ceiling[:, length.column] = np.where(grown < length.high, grown, np.inf)
-        lbfgs(objective, start, sizes, evaluations, self._on_step, ceiling)
+        return lbfgs(objective, start, sizes, evaluations, self._on_step, ceiling)
 
     def _best(self) -> Step:
-        return mackay_update(self._objective, self._objective.best_point)
-
-
-class FineSeasons:
-    """The seasons of a model whose knots, at a cubic cost, are too many to search with."""
-
-    def __init__(self, model: ExactGP) -> None:
-        seasons = (module for module in model.modules() if isinstance(module, PeriodicHatKernel))
-        self.knots = {
-            season: season.knots for season in seasons if (season.knots or 0) > _FINE_KNOTS
-        }
-
-    @contextlib.contextmanager
-    def thinned(self, is_thinned: bool = True) -> Iterator[None]:
-        """Give them few knots for a while, or else their own."""
-        before = {season: season.knots for season in self.knots}
-        try:
-            for season, knots in self.knots.items():
-                season.knots = _COARSE_KNOTS if is_thinned else knots
-            yield
-        finally:
-            for season, knots in before.items():
-                season.knots = knots
+        return mackay_update(self.objective, self.objective.best_point)

@@ -23,7 +23,7 @@ from .._kernels.compact import CompactKernel
 from .._kernels.gap_bounds import column_bounds
 from .._operators.dense import active_columns
 from .._training_data import prior
-from .objective import Coordinates
+from .coordinates import Coordinates
 
 _SMOOTH = MaternKernel, RBFKernel, RQKernel
 _SHARE_OF_TAPER = 0.5  # While a taper is scanned, the smooth lengthscale is this share of it.

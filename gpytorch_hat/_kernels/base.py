@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import torch
+from gpytorch import Module
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import AdditiveKernel, Kernel, ProductKernel, ScaleKernel
 from gpytorch.lazy import LazyEvaluatedKernelTensor
@@ -56,7 +57,7 @@ class ExactLazyKernel(LazyEvaluatedKernelTensor):
         return self.evaluate_kernel().add_diagonal(diag)
 
 
-class NeedsFloat64(torch.nn.Module):
+class NeedsFloat64(Module):
     """A module that refuses a device without float64 before any of it has moved."""
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:

@@ -19,7 +19,8 @@ class CholeskyFactor(Factor):
     def __init__(self, covariance: Covariance) -> None:
         matrix = covariance.terms[0].matrix.detach()
         self._lower, failed = torch.linalg.cholesky_ex(matrix)
-        roots = self._lower.diagonal(0, -2, -1).masked_fill(failed.bool().unsqueeze(-1), 0)
+        roots = self._lower.diagonal(0, -2, -1)
+        roots.masked_fill_(failed.bool().unsqueeze(-1), torch.nan)
         self.size = matrix.size(-1)
         self.logdet = log_determinant(roots.square(), matrix.diagonal(0, -2, -1))
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +17,7 @@ from .._tensors import from_order, sorting, to_order
 from .block import BlockFactor
 from .block_plan import BlockPlan
 from .cholesky import CholeskyFactor
-from .covariance import CompactTerm, Covariance, HatTerm, WienerTerm
+from .covariance import CompactTerm, Covariance, DenseTerm, HatTerm, WienerTerm
 from .envelope import as_compact, best_order, envelope, short_groups
 from .factor import Factor, Gradients
 from .tiled_factor import TiledFactor
@@ -44,6 +45,7 @@ _SEQUENCE_WIDTH = 128
 _LONGEST_SUPPORT = 0.5
 # The noise, as a share of the variance, that lets a prior with repeated inputs be factorised.
 _DRAW_NUGGET = 1e-11
+_BATCH_ENTRIES = 2**18  # Rows, or dense entries, of the candidates that share a factorisation.
 _BYTES_PER_ROW = 160  # For each term, before a solver knows the size of its factor.
 
 
@@ -159,6 +161,43 @@ def _factorize_tiled(covariance: Covariance, solvers: Sequence[str]) -> TiledFac
     is_even = widest <= max(_EVEN_RATIO * typical, even_up_to)
     in_sequence = reach.is_cpu and typical >= _SEQUENCE_WIDTH
     return BlockFactor(covariance, BlockPlan(reach, int(widest) if is_even else None, in_sequence))
+
+
+def hat_batches(x: Tensor, rows: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
+    """Group hats on some ``rows`` of sorted inputs, so that each batch suits one solver."""
+    n = x.size(1)
+    if is_small(n):
+        groups, most = [np.arange(len(rows))], _BATCH_ENTRIES // n**2
+    else:
+        spans = (x[:, _BAND_TYPICAL_WIDTH:] - x[:, :-_BAND_TYPICAL_WIDTH])[:, :: 1 + n // 100]
+        is_short = lengths < 0.8 * spans.quantile(0.3, 1).numpy(force=True)[rows]
+        groups, most = [np.flatnonzero(is_short), np.flatnonzero(~is_short)], _BATCH_ENTRIES // n
+    most = max(most, 1)
+    return [group[k : k + most] for group in groups for k in range(0, len(group), most)]
+
+
+def unit_hat_factor(x: Tensor, lengthscale: Tensor, noise: Tensor) -> tuple[Factor, Tensor]:
+    """Factorise hats of scale one on ``(members, n)`` inputs, each with one noise variance.
+
+    Also returns the slopes of ``logdet`` by the logarithms of scale, noise and lengthscale.
+    """
+    ones, (members, n) = torch.ones_like(noise), x.shape
+    none = x.new_empty(members, n, 0)
+    if is_small(n):
+        matrix = (x.unsqueeze(2) - x.unsqueeze(1)).abs_().div_(lengthscale[:, None, None])
+        by_length = torch.where(matrix < 1, matrix, 0)
+        matrix.neg_().add_(1).relu_().diagonal(0, 1, 2).add_(noise.unsqueeze(1))
+        factor: Factor = CholeskyFactor(Covariance((DenseTerm(matrix),)))
+        found = factor.gradients(ones, none, none, ["terms.0.matrix", "noise"])
+        by_length = by_length.mul_(found["terms.0.matrix"]).sum((1, 2))
+    else:
+        term = HatTerm(x, lengthscale, ones)
+        covariance = Covariance((term,), None, noise.unsqueeze(1).expand_as(x))
+        factor = factorize(covariance, _applicable(covariance, False))
+        found = factor.gradients(ones, none, none, ["terms.0.lengthscale", "noise"])
+        by_length = lengthscale * found["terms.0.lengthscale"]
+    by_noise = noise * found["noise"].sum(1)
+    return factor, torch.stack([n - by_noise, by_noise, by_length], 1)
 
 
 def compact_draws(term: CompactTerm, variances: Tensor, count: int) -> Tensor:

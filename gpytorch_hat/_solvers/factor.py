@@ -60,8 +60,8 @@ class Factor(ABC):
 
     def inverse_diagonal(self) -> Tensor:
         """Return the diagonal of ``C^-1``, which is the gradient of ``logdet`` by the noise."""
-        zeros = self.logdet.new_zeros(*self.logdet.shape, self.size, 1)
-        return self.gradients(torch.ones_like(self.logdet), zeros, zeros, ["noise"])["noise"]
+        none = self.logdet.new_empty(*self.logdet.shape, self.size, 0)
+        return self.gradients(torch.ones_like(self.logdet), none, none, ["noise"])["noise"]
 
     def variances(self, queries: Queries) -> Tensor:
         """Return posterior variances: by selected inversion if possible, else by a solve each."""

@@ -72,7 +72,8 @@ class GraphFactor(Factor):
             by_weight = torch.zeros_like(graph.weight)
         else:
             by_weight = self._laplacian.resistances(self._weights.covariance).mul_(weight[:, None])
-        self._add_bilinear_slopes(by_weight, left.mT, right.mT)
+        if left.size(-1):
+            self._add_bilinear_slopes(by_weight, left.mT, right.mT)
 
         outputs, slopes = [graph.weight], [by_weight]
         if self._features.rank:

@@ -1,0 +1,175 @@
+"""Searches along one lengthscale of one series, whose likelihood has many peaks."""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from .lengthscales import Lengthscale
+from .trials import Searcher, Trial
+
+_MOST_RANGES = 3  # How many times the usual range a sweep may cover.
+_LOOK_AHEAD = 0.7  # How far past its best candidate a costly sweep goes, in log lengthscale.
+_ROUNDS = 6
+_HIDDEN_PEAK = 15.0  # The nats by which a peak between two candidates may exceed both.
+_WORTHWHILE = 0.3  # The least gain, in nats, for which a scan evaluates a point.
+_MOST_STEPS = 14  # Of a climb.
+_LONGEST_MOVE = 0.5  # In log lengthscale.
+
+
+class Stretch(NamedTuple):
+    """The log lengthscales to sweep. Past ``affordable``, a sweep goes on only while it gains."""
+
+    start: float
+    stop: float
+    affordable: float
+
+
+class Scan:
+    """An even sweep in ``cells``, then rounds of up to ``breadth`` candidates between the best."""
+
+    def __init__(self, length: Lengthscale, row: int, cells: int, breadth: int) -> None:
+        self._length, self._row, self._cells, self._breadth = length, row, cells, breadth
+        self._trials: list[Trial] = []
+
+    def run(self, point: np.ndarray, stretch: Stretch) -> Searcher[list[Trial]]:
+        """Return the peaks, best first. Each candidate has its variances roughly optimised."""
+        yield from self._sweep(point, stretch)
+        for number in range(_ROUNDS):
+            yield from self._settle()
+            # A season has needles all over, however poor its first candidates are.
+            points = self._between(stretch.stop, self._breadth // 2 >> number)
+            if not points:
+                break
+            self._trials = sorted(self._trials + (yield points), key=self._place)
+        yield from self._settle()
+        return self._peaks()
+
+    def resolution(self, trial: Trial) -> float:
+        """Return the distance from a candidate to the next, in log lengthscale."""
+        apart = (abs(self._place(each) - self._place(trial)) for each in self._trials)
+        return min([each for each in apart if each] + [0.1])
+
+    def _sweep(self, point: np.ndarray, stretch: Stretch) -> Searcher[None]:
+        start, stop, affordable = stretch
+        high, usual_high = self._length.high[self._row], self._length.usual_high[self._row]
+        width = max(min(usual_high, stop, affordable) - start, 1) / self._cells
+        self._trials = trials = yield [self._moved(point, start)]
+        for left in np.arange(start, stop, width)[: _MOST_RANGES * self._cells]:
+            best = max(each.score for each in trials)
+            first = next(each for each in trials if each.score >= best - 1)
+            if left > max(affordable, self._place(first) + _LOOK_AHEAD):
+                return
+            place = self._promising(left + 0.02 * width, min(left + width, stop))
+            trials += yield [self._moved(trials[-1].restart, place)]
+        if affordable >= high:
+            trials += yield [self._moved(trials[-1].restart, high)]
+
+    def _settle(self) -> Searcher[None]:
+        """Update the variances of the candidates that might yet overtake the best."""
+        trials = self._trials
+        for _ in range(3):
+            best = max(each.score for each in trials)
+            due = [
+                k
+                for k, each in enumerate(trials)
+                if each.optimistic_score > max(best, each.score + _WORTHWHILE)
+            ]
+            due = sorted(due, key=lambda k: -trials[k].optimistic_score)[: self._breadth // 2]
+            if not due:
+                return
+            for k, trial in zip(due, (yield [trials[k].point for k in due]), strict=True):
+                trials[k] = trial
+
+    def _between(self, stop: float, least: int) -> list[np.ndarray]:
+        """Return a point in each gap that may hide the best peak, and in at least so many."""
+        gaps, column = [], self._length.column
+        best = max(each.score for each in self._trials)
+        for left, right in itertools.pairwise(self._trials):
+            low, high = self._place(left), self._place(right)
+            rise = (high - low) * max(abs(left.gradient[column]), abs(right.gradient[column])) / 2
+            rise = max(rise, (high - low) * math.sqrt(max(left.curvature, right.curvature)) / 2)
+            better = max(left, right, key=lambda each: each.score)
+            if high <= stop and rise > _WORTHWHILE:
+                gaps.append((better.score + min(rise, _HIDDEN_PEAK) - best, low, high, better))
+        gaps.sort(key=lambda gap: -gap[0])
+        return [
+            self._moved(better.restart, self._promising(*np.linspace(low, high, 9)[[1, -2]]))
+            for rank, (hope, low, high, better) in enumerate(gaps[: self._breadth])
+            if hope > _WORTHWHILE or rank < least
+        ]
+
+    def _peaks(self) -> list[Trial]:
+        """Return the candidates that do not lie on the slope of a better neighbour."""
+        column, beaten = self._length.column, set()
+        for k, (left, right) in enumerate(itertools.pairwise(self._trials)):
+            if left.score < right.score and left.gradient[column] >= 0:
+                beaten.add(k)
+            elif right.score <= left.score and right.gradient[column] <= 0:
+                beaten.add(k + 1)
+        peaks = [each for k, each in enumerate(self._trials) if k not in beaten]
+        return sorted(peaks, key=lambda each: -each.score)
+
+    def _promising(self, low: float, high: float) -> float:
+        lags = self._length.lags
+        return lags[self._row].best(low, high) if lags else (low + high) / 2
+
+    def _moved(self, point: np.ndarray, place: float) -> np.ndarray:
+        point = point.copy()
+        point[self._length.column] = place
+        for column, distance in self._length.followers.items():
+            point[column] = place + distance
+        return point
+
+    def _place(self, trial: Trial) -> float:
+        return trial.point[self._length.column]
+
+
+def climb(
+    best: Trial,
+    column: int,
+    limits: tuple[float, float],
+    tolerance: float,
+    rival: Callable[[], float],
+) -> Searcher[Trial]:
+    """Climb a plain series' peak by Newton's steps, and by cubics once it is bracketed.
+
+    This ends when less than ``tolerance`` is left to gain, or too little to reach the ``rival``.
+    """
+    beyond, boldness = None, 1.0
+    for _ in range(_MOST_STEPS):
+        place, slope = best.point[column], best.gradient[column]
+        if beyond is None:
+            move = np.clip(boldness * slope / best.curvature, -_LONGEST_MOVE, _LONGEST_MOVE)
+            move = np.clip(place + move, *limits) - place
+            gain = slope * move / 2
+        else:
+            move, gain = _cubic_peak(best, beyond, column)
+        unsettled = best.optimistic_score - best.score
+        is_done = gain < tolerance and unsettled < 20 * tolerance
+        if is_done or best.optimistic_score + 4 * gain < rival():
+            break
+        point, stays = best.point.copy(), unsettled > 10 * gain
+        point[column] += 0 if stays else move
+        (trial,) = yield [point]
+        turn = trial.gradient[column] / slope if slope else 0
+        if stays:
+            best, beyond = trial, beyond if turn > 0 else None
+        elif trial.score <= best.score:
+            beyond = trial
+        elif turn < 0:
+            best, beyond = trial, best
+        else:
+            best, boldness = trial, boldness / max(1 - turn, 0.25)
+    return best
+
+
+def _cubic_peak(near: Trial, far: Trial, column: int) -> tuple[float, float]:
+    """Return the move to the peak of the cubic through two trials, and the gain there."""
+    width, shares = far.point[column] - near.point[column], np.linspace(0.04, 0.9, 44)
+    start, end = width * near.gradient[column], width * far.gradient[column]
+    rise = max(far.score - near.score, -1e30)
+    gains = shares * np.polyval([start + end - 2 * rise, 3 * rise - 2 * start - end, start], shares)
+    return width * shares[gains.argmax()], max(gains.max(), 0.02 * start)
