@@ -174,7 +174,7 @@ def _run(search: Search, method: Method, bar: Progress) -> None:
     if views := Views.of(search, bar):
         nominees = views.nominate()
         bar.begin("climbing", 0.8, 10)
-        peaks = search.evaluate(nominees)
+        peaks = search.resume(nominees)
     else:
         bar.begin("scanning", 0.6, 50 * len(search.lengthscales))
         peaks = search.scan()

@@ -11,6 +11,7 @@ from .._kernels.gaps import line_gaps
 from .._tensors import sorting
 
 _MOST_CELLS, _SPARE_CELLS = 1.5, 50_000  # For each observation however sparse they are, and more.
+_MOST_OVERLAPS = 9
 
 
 class Lags:
@@ -37,6 +38,7 @@ class Lags:
         points = np.append(0, gaps.cumsum())
         most = min(8 * len(y), _MOST_CELLS * len(y) + _SPARE_CELLS)
         self.spacing = max(float(np.median(gaps)), points[-1] / most)
+        self._is_grid = np.mean(np.abs(gaps / self.spacing - 1) < 1e-3) > 0.5
         grid = self.spacing * np.arange(round(points[-1] / self.spacing) + 1)
         steps = np.diff(np.interp(grid, points, smooth))
         steps = (steps / (steps.std() or 1)).astype(np.float32)
@@ -55,6 +57,20 @@ class Lags:
         if len(products) > 2 and self._products[max(lag - 1, 0) : lag + 2].min() < products.min():
             return (low + high) / 2  # There is no trough here, only a slope.
         return math.log((lag + 0.5) * self.spacing)
+
+    def near_span(self) -> list[float]:
+        """Return promising log lengthscales at which only the series' two ends overlap."""
+        count = len(self._products) + 1
+        overlaps = np.geomspace(count / 3, 1, min(math.ceil(math.log2(count)), _MOST_OVERLAPS))
+        ends = np.log(self.spacing * (count - overlaps))
+        return list(map(self.best, ends[:-1], ends[1:])) if count > 3 else []
+
+    def mirrored(self, place: float) -> float | None:
+        """On a grid, reflect a log lengthscale in the nearest multiple of the spacing."""
+        lag = math.exp(place) / self.spacing
+        return (
+            math.log((2 * round(lag) - lag) * self.spacing) if self._is_grid and lag > 1 else None
+        )
 
 
 def _smooth(gaps: np.ndarray, values: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -21,7 +21,7 @@ from .objective import Objective
 from .optimizers import restart_point
 from .trials import Request, Trial
 
-_LEAST_FACTOR, _MOST_FACTOR = 0.02, 1e4  # By which one step may multiply a variance.
+_LEAST_FACTOR, _MOST_FACTOR = 0.01, 1e4  # By which one step may multiply a variance.
 _SAME = 1e-5  # Relative; a float32 model rounds its parameters.
 
 
@@ -154,7 +154,9 @@ class PlainSeries:
         failed = ~np.isfinite(value + gain)
         best[failed], gain[failed] = points[failed], 0
         restart = restart_point(objective, best, np.where(freedom > 0, freedom, 1e-300))
-        fields = best, restart, value + gain, value + 2 * gain, np.nan_to_num(gradient), curvature
+        # The longer a step is, the more of its gain lies beyond it.
+        hope = gain * (2 + 6 * np.fmin(np.abs(change).max(1), 1))
+        fields = best, restart, value + gain, value + hope, np.nan_to_num(gradient), curvature
         return list(map(Trial, rows.tolist(), *fields))
 
 
@@ -170,9 +172,13 @@ def _newton(
     # The noise's own part of each, once the scale has followed it.
     own, coupling = np.maximum(nn - sn**2 / ss, 1e-12 * nn), nl - sn * sl / ss
     free = (by_noise - sn * by_scale / ss) / own
-    noise = np.clip(free, least[:, 1], most[:, 1])
-    scale = np.clip((by_scale - sn * noise) / ss, least[:, 0], most[:, 0])
-    noise = np.clip((by_noise - sn * scale) / nn, least[:, 1], most[:, 1])
+
+    def limited(change: np.ndarray, k: int) -> np.ndarray:
+        # A fall is taken as a step in the precision, which does not overshoot.
+        return np.clip(change / (1 - np.minimum(change, 0)), least[:, k], most[:, k])
+
+    scale = limited((by_scale - sn * limited(free, 1)) / ss, 0)
+    noise = limited((by_noise - sn * scale) / nn, 1)
     cost = (ss * scale**2 + 2 * sn * scale * noise + nn * noise**2) / 2
     gain = np.maximum(by_scale * scale + by_noise * noise - cost, 0)
     is_free = (free > least[:, 1]) & (free < most[:, 1])

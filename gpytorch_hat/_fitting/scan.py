@@ -15,6 +15,7 @@ _LOOK_AHEAD = 0.7  # How far past its best candidate a costly sweep goes, in log
 _ROUNDS = 6
 _HIDDEN_PEAK = 15.0  # The nats by which a peak between two candidates may exceed both.
 _WORTHWHILE = 0.3  # The least gain, in nats, for which a scan evaluates a point.
+_SCALE_FOLLOWS = 0.8
 _MOST_STEPS = 14  # Of a climb.
 _LONGEST_MOVE = 0.5  # In log lengthscale.
 
@@ -28,24 +29,45 @@ class Stretch(NamedTuple):
 
 
 class Scan:
-    """An even sweep in ``cells``, then rounds of up to ``breadth`` candidates between the best."""
+    """An even sweep in ``cells``, then rounds of up to ``breadth`` candidates between the best.
 
-    def __init__(self, length: Lengthscale, row: int, cells: int, breadth: int) -> None:
+    ``scale`` is the column of the kernel's outputscale, if that is known.
+    """
+
+    def __init__(
+        self, length: Lengthscale, row: int, cells: int, breadth: int, scale: int | None
+    ) -> None:
+        self._scale = scale
         self._length, self._row, self._cells, self._breadth = length, row, cells, breadth
         self._trials: list[Trial] = []
 
     def run(self, point: np.ndarray, stretch: Stretch) -> Searcher[list[Trial]]:
         """Return the peaks, best first. Each candidate has its variances roughly optimised."""
         yield from self._sweep(point, stretch)
-        for number in range(_ROUNDS):
-            yield from self._settle()
-            # A season has needles all over, however poor its first candidates are.
-            points = self._between(stretch.stop, self._breadth // 2 >> number)
+        # A season has needles all over, however poor their neighbours are.
+        return (yield from self._refine(stretch.stop, [self._breadth // 2, 2, 2, 1]))
+
+    def resume(self, trials: list[Trial]) -> Searcher[list[Trial]]:
+        """Do likewise for given candidates, in place of a sweep."""
+        self._trials = sorted(trials, key=self._place)
+        return (yield from self._refine(math.inf, []))
+
+    def _refine(self, stop: float, least: list[int]) -> Searcher[list[Trial]]:
+        """Add candidates between the best; in each round, at ``least`` so many."""
+        yield from self._settle()
+        points = self._near_span() if stop >= self._length.high[self._row] else []
+        for count in least + [0] * (_ROUNDS - len(least)):
+            points = points or self._between(stop, count)
             if not points:
                 break
-            self._trials = sorted(self._trials + (yield points), key=self._place)
-        yield from self._settle()
+            self._trials, points = sorted(self._trials + (yield points), key=self._place), []
+            yield from self._settle()
         return self._peaks()
+
+    @property
+    def longest(self) -> Trial:
+        """The candidate with the longest lengthscale."""
+        return self._trials[-1]
 
     def resolution(self, trial: Trial) -> float:
         """Return the distance from a candidate to the next, in log lengthscale."""
@@ -56,6 +78,8 @@ class Scan:
         start, stop, affordable = stretch
         high, usual_high = self._length.high[self._row], self._length.usual_high[self._row]
         width = max(min(usual_high, stop, affordable) - start, 1) / self._cells
+        point = point.copy()
+        point[self._length.column] = start
         self._trials = trials = yield [self._moved(point, start)]
         for left in np.arange(start, stop, width)[: _MOST_RANGES * self._cells]:
             best = max(each.score for each in trials)
@@ -66,6 +90,14 @@ class Scan:
             trials += yield [self._moved(trials[-1].restart, place)]
         if affordable >= high:
             trials += yield [self._moved(trials[-1].restart, high)]
+
+    def _near_span(self) -> list[np.ndarray]:
+        """If Brownian motion is about the best, a hat just short of the span may be better."""
+        length, row, longest = self._length, self._row, self.longest
+        is_good = longest.score > max(each.score for each in self._trials) - _HIDDEN_PEAK
+        if not (is_good and length.lags and self._place(longest) >= length.high[row] - 1e-9):
+            return []
+        return [self._moved(longest.restart, place) for place in length.lags[row].near_span()]
 
     def _settle(self) -> Searcher[None]:
         """Update the variances of the candidates that might yet overtake the best."""
@@ -93,13 +125,15 @@ class Scan:
             rise = max(rise, (high - low) * math.sqrt(max(left.curvature, right.curvature)) / 2)
             better = max(left, right, key=lambda each: each.score)
             if high <= stop and rise > _WORTHWHILE:
-                gaps.append((better.score + min(rise, _HIDDEN_PEAK) - best, low, high, better))
+                bonus = min(rise, _HIDDEN_PEAK)
+                is_likely = (left.score + right.score) / 2 + bonus > best
+                gaps.append((better.score + bonus, is_likely, low, high, better))
         gaps.sort(key=lambda gap: -gap[0])
         return [
             self._moved(better.restart, self._promising(*np.linspace(low, high, 9)[[1, -2]]))
-            for rank, (hope, low, high, better) in enumerate(gaps[: self._breadth])
-            if hope > _WORTHWHILE or rank < least
-        ]
+            for rank, (_, is_likely, low, high, better) in enumerate(gaps)
+            if is_likely or rank < least
+        ][: self._breadth]
 
     def _peaks(self) -> list[Trial]:
         """Return the candidates that do not lie on the slope of a better neighbour."""
@@ -118,6 +152,9 @@ class Scan:
 
     def _moved(self, point: np.ndarray, place: float) -> np.ndarray:
         point = point.copy()
+        if self._scale is not None:
+            # For a long hat, only the ratio of its scale to its length is well determined.
+            point[self._scale] += _SCALE_FOLLOWS * (place - point[self._length.column])
         point[self._length.column] = place
         for column, distance in self._length.followers.items():
             point[column] = place + distance

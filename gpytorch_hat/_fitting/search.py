@@ -1,6 +1,6 @@
 """The order in which ``fit`` scans and climbs one objective."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Literal
 
@@ -20,6 +20,7 @@ _SHORT_SERIES = 1000  # Up to here, many peaks are within a few nats, and are ch
 # The cells of a sweep and the breadth of each later round, for a lengthscale that is alone.
 _SHORT_SCAN, _LONG_SCAN, _LEAST_SCAN = (20, 20), (16, 8), (10, 4)
 _POLISHED = 4
+_SHARP = 0.3  # The curvature of a peak, in nats for each sample squared.
 _HOPELESS = 20.0  # Nats behind the best from which a peak is not worth polishing.
 _FEW_VARIANCES = 2  # More compete for the same observations, and need L-BFGS to sort them out.
 _MOST_GROWTH = 0.7  # Of the logarithm of a costly lengthscale, in one climb.
@@ -47,6 +48,7 @@ class Search:
         if len(hats) == len(lengthscales) == 1 and not objective.targets.isnan().any():
             self._plain = PlainSeries.of(objective, hats[0].column)
         self.evaluate = self._plain or partial(mackay_trials, objective)
+        self.longest: list[Trial] = []  # Each series' last candidate in the latest scan.
         # The step of each lengthscale that L-BFGS starts with, in its logarithm.
         self.widths = np.full((objective.coordinates.rows, len(lengthscales)), 0.1)
 
@@ -68,14 +70,26 @@ class Search:
             with np.errstate(divide="ignore"):
                 ends = np.log(np.outer(shares, length.span)).clip(length.low, length.high)
             stretches = map(Stretch, *ends, self._affordable(length, point))
-            scans = [Scan(length, row, *self._effort(length)) for row in range(len(point))]
+            scans = [self._new_scan(length, row) for row in range(len(point))]
             searches = list(enumerate(map(Scan.run, scans, point, stretches)))
             peaks = run_together(self.evaluate, searches)
             point = np.stack([each[0].restart for each in peaks])
             self.widths[:, k] = [
                 scan.resolution(p[0]) for scan, p in zip(scans, peaks, strict=True)
             ]
+            self.longest = [scan.longest for scan in scans]
         return [peak for each in peaks for peak in each[:_POLISHED]]
+
+    def resume(self, points: Sequence[Request]) -> list[Trial]:
+        """Return the best peaks among and between the points that a cheaper objective found."""
+        trials, (length, *others) = self.evaluate(points), self.lengthscales
+        if others:
+            return trials
+        searches = [
+            (row, self._new_scan(length, row).resume([each for each in trials if each.row == row]))
+            for row in range(self.objective.coordinates.rows)
+        ]
+        return [peak for each in run_together(self.evaluate, searches) for peak in each[:_POLISHED]]
 
     def polish(self, peaks: Sequence[Trial], margin: float = 0.0) -> list[Trial]:
         """Climb the peaks that may end within ``margin`` of the best; return them, best first."""
@@ -98,11 +112,22 @@ class Search:
         peaks = self.polish(peaks)
         if not self._plain:
             return self._converge(self._best())
+        peaks += self.polish(self.evaluate(list(self._mirror_images(peaks))))
         # A last, small step of Newton's needs no check.
         for peak in peaks:
             if peak.optimistic_score - peak.score < 20 * self._tolerance:
                 self.objective.record([peak.row], peak.point[None], [peak.score])
         self._on_step(self.objective.best_point)
+
+    def _mirror_images(self, peaks: Sequence[Trial]) -> Iterator[Request]:
+        """On a grid, a trough at a whole number of samples may split the best peak in two."""
+        (length,) = self.lengthscales
+        for row, peak in {peak.row: peak for peak in reversed(peaks)}.items():
+            place, point, lags = peak.point[length.column], peak.point.copy(), length.lags[row]
+            is_sharp = peak.curvature * (lags.spacing / np.exp(place)) ** 2 > _SHARP
+            if is_sharp and (image := lags.mirrored(place)) is not None:
+                point[length.column] = image
+                yield Request(row, point)
 
     @property
     def _tolerance(self) -> float:
@@ -115,7 +140,7 @@ class Search:
         def rival() -> float:
             return objective.best_value[peak.row] - margin - 1
 
-        return climb(peak, column, (*limits,), self._tolerance, rival)
+        return climb(peak, column, (*limits,), self._tolerance + margin / 100, rival)
 
     def _evaluate_and_report(self, requests: Sequence[Request]) -> list[Trial]:
         trials = self.evaluate(requests)
@@ -154,10 +179,11 @@ class Search:
             return length.high
         return np.minimum(length.high, np.maximum(limit, length.low + 1))
 
-    def _effort(self, length: Lengthscale) -> tuple[int, int]:
+    def _new_scan(self, length: Lengthscale, row: int) -> Scan:
+        effort = _SHORT_SCAN if length.size <= _SHORT_SERIES else _LONG_SCAN
         if len(self._columns) > 1:
-            return _LONG_SCAN if length.lags else _LEAST_SCAN
-        return _SHORT_SCAN if length.size <= _SHORT_SERIES else _LONG_SCAN
+            effort = _LONG_SCAN if length.lags else _LEAST_SCAN
+        return Scan(length, row, *effort, self._plain.columns.scale if self._plain else None)
 
     def _converge(self, step: Step) -> None:
         self._lbfgs(step, 50 * len(self._columns) or 100)

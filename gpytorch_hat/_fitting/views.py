@@ -7,7 +7,7 @@ of the model on those rows.
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -27,8 +27,8 @@ _FINE_KNOTS, _COARSE_KNOTS = 200, 168
 _VIEW_ROWS = 4096
 _LEAST_SAVING = 4  # A view has at most one in so many of the rows.
 _THINNING = 16  # At most, from one view to the next.
-_GROWTH = 6  # Of the rows, from one round of a contest to the next.
-_MARGIN = 10.0  # The nats by which a peak may trail in a view, and yet win on all rows.
+_GROWTH = 5  # Of the rows, from one round of a contest to the next.
+_MARGIN = 25.0  # The nats by which a peak may trail in a view, and yet win on all rows.
 _CLEAR_LEAD = 3.0  # The nats by which a thinned view must prefer its own peak.
 
 
@@ -85,16 +85,21 @@ class Views:
         for k, thinning in enumerate(thinnings):
             self._progress.begin("scanning some of the rows", 0.1, 60)
             window = _window(_VIEW_ROWS) * thinning / self._count if k < steps else np.inf
-            longest = window ** (1 / self._columns)
+            longest = window ** (1 / self._columns) / 3
             search = self._search(_VIEW_ROWS, thinning)
-            peaks = search.polish(search.scan((shortest, longest)), _MARGIN)
+            peaks = search.scan((shortest, longest))
+            peaks = search.polish(
+                [each for each in peaks if not any(each is t for t in search.longest)], _MARGIN
+            )
             if nominees:
                 peaks = _clear_leaders(peaks, _settled(search, nominees))
             else:
+                # The gaps between windows count against Brownian motion, so it always goes on.
+                nominees = _requests(_settled(search, _requests(search.longest)))
                 self._whole.widths = search.widths
                 self._whole.objective.best_point = search.objective.best_point
             nominees += self._contest(_contenders(peaks), thinning)
-            shortest = longest / 4
+            shortest = longest / 3
             if not self._is_worth_thinning(nominees, shortest):
                 break
         return nominees
@@ -127,7 +132,7 @@ class Views:
 
 
 def _window(rows: int) -> int:
-    return 4 * math.isqrt(rows)
+    return 6 * math.isqrt(rows)
 
 
 def _places(count: int, rows: int, thinning: float) -> np.ndarray:
@@ -157,8 +162,12 @@ def _settled(search: Search, points: Sequence[Request]) -> list[Trial]:
     """Evaluate points with their variances optimised for a view."""
     for _ in range(3):
         trials = search.evaluate(points)
-        points = [Request(trial.row, trial.point) for trial in trials]
+        points = _requests(trials)
     return trials
+
+
+def _requests(trials: Iterable[Trial]) -> list[Request]:
+    return [Request(trial.row, trial.point) for trial in trials]
 
 
 def _clear_leaders(peaks: Sequence[Trial], rivals: Sequence[Trial]) -> list[Trial]:
@@ -171,6 +180,4 @@ def _clear_leaders(peaks: Sequence[Trial], rivals: Sequence[Trial]) -> list[Tria
 def _contenders(peaks: Sequence[Trial]) -> list[Request]:
     """Return the peaks, given best first, that are close to the best of their series."""
     best = {peak.row: peak.score for peak in reversed(peaks)}
-    return [
-        Request(row, point) for row, point, _, score, *_ in peaks if score >= best[row] - _MARGIN
-    ]
+    return _requests(peak for peak in peaks if peak.score >= best[peak.row] - _MARGIN)
