@@ -110,6 +110,9 @@ class ModelCopy:
 
     def means(self, x: Series | None = None) -> Moments:
         """Return the means at ``x``, or else at the training inputs."""
+        if x is None and self.is_exact and not self.targets.isnan().any():
+            errors = self.train.noise * self._weights.squeeze(-1)
+            return self._by_task([self._latent.loc], [self.model.train_targets - errors])
         before, after = [], []
         for test, cross in self._blocks(self.inputs if x is None else self.complete(x)):
             before.append(test.loc)

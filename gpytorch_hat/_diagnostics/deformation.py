@@ -13,7 +13,7 @@ from .._model_copy import ModelCopy, predicting_copy
 from .._numbers import Series, read_table
 from .._training_data import clock, columns, hyperparameters
 from .report import DeformationReport, Status
-from .variance_peak import SAMPLE, PeakSearch, search_box, search_line
+from .variance_peak import SAMPLE, PeakSearch, Ranking, search_box, search_line
 
 _COMPLETE = 1e-12  # A margin that is zero, up to rounding.
 _POOR_FIT = 0.75  # The training error from which a fit no longer follows the observations.
@@ -30,8 +30,8 @@ def deformation(
     *completely deformed* if the two are equal. If it does not follow them, it is *underfit*.
     The model, its mode and the random state are left as they were.
 
-    For a 1-D hat the peak is exact within the 300 gaps whose midpoints are worst. For other
-    kernels, and in several dimensions, it is the worst point found.
+    For a 1-D hat the peak is exact within the 300 gaps that look worst. For other kernels,
+    and in several dimensions, it is the worst point found.
 
     Args:
         model: Any ``ExactGP``, in either mode. Rows whose target is NaN are left out.
@@ -62,9 +62,9 @@ def diagnose(
     if x.size(-1) == 1:
         lines = [line_gaps(member[:, 0], skip_outages) for member in members]
         outages = [tuple(map(tuple, line.outages.tolist())) for line in lines]
-        thorough = private.has_cheap_variances
+        ranking = _ranking(private)
         rows = zip(lines, boxes, _hat_lengthscales(private), strict=True)
-        searches = [search_line(*row, thorough) for row in rows]
+        searches = [search_line(*row, ranking) for row in rows]
     else:
         outages = [()] * len(members)
         searches = [search_box(*row) for row in zip(members, boxes, strict=True)]
@@ -105,6 +105,18 @@ def _status(margin: float, threshold: float, error: float, unexplained: float) -
     if error > _POOR_FIT:
         return "underfit"
     return "deformed" if margin > _COMPLETE else "completely_deformed"
+
+
+def _ranking(private: ModelCopy) -> Ranking:
+    """Under a lone hat and one level of noise, only the inputs' spacing raises the variance."""
+    if not private.has_cheap_variances:
+        return "widest"
+    terms = private.train.prior.terms if private.is_exact else ()
+    is_lone_hat = [*map(type, terms)] == [HatLinearOperator]
+    if is_lone_hat and torch.equal(*private.train.noise.aminmax(dim=-1)):
+        # A model may warp its inputs.
+        return "inputs" if torch.equal(terms[0].x1, private.inputs[0].double()) else "midpoints"
+    return "midpoints"
 
 
 def _boxes(private: ModelCopy, bounds: Series | None) -> Tensor:

@@ -6,6 +6,7 @@ yields are spread evenly over its region.
 """
 
 from collections.abc import Generator, Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -13,14 +14,20 @@ from torch import Tensor
 from .._kernels.gaps import Line
 
 SAMPLE = 256
+_REFINED, _FEW_REFINED = 300, 32  # Gaps that are searched in full.
+_NEIGHBOURHOODS = (2, 6, 20, 100)  # Gaps to either side, over which inputs may be sparse.
+
+# How the worst gaps are found: from the inputs alone, from the variance at every midpoint, or, if
+# that would take a solve each, at the midpoints of the widest.
+Ranking = Literal["inputs", "midpoints", "widest"]
 
 PeakSearch = Generator[Tensor, Tensor, None]
 
 
 def search_line(
-    line: Line, box: Tensor, lengthscales: Sequence[float], thorough: bool
+    line: Line, box: Tensor, lengthscales: Sequence[float], ranking: Ranking
 ) -> PeakSearch:
-    """Search the gaps in ``box`` that are not outages: their midpoints, then the worst in full.
+    """Search the gaps in ``box`` that are not outages: an even sample, and the worst in full.
 
     Under hats the variance is a quadratic between the points ``x_k`` and ``x_k +- l``, so
     three values on each such piece give its exact peak.
@@ -38,23 +45,28 @@ def search_line(
 
     ends = torch.cat([box, line.outages.view(-1, 1)]).flatten()
     ends = ends[(ends >= box[0]) & (ends <= box[1])]
-    if not thorough:
-        widest = torch.cat([_largest(widths, SAMPLE), owner]).unique()
-        starts, widths, ends = starts[widest], widths[widest], ends[:SAMPLE]
-    ratios = yield torch.cat([sample, starts + widths / 2, ends])[:, None]
+    first = torch.cat([sample, ends[:SAMPLE] if ranking == "widest" else ends])
+    if ranking == "inputs":
+        worst = _sparsest(starts, widths)
+    else:
+        if ranking == "widest":
+            widest = torch.cat([_largest(widths, SAMPLE), owner]).unique()
+            starts, widths = starts[widest], widths[widest]
+        ratios = yield torch.cat([first, starts + widths / 2])[:, None]
+        count = _FEW_REFINED if ranking == "widest" else _REFINED
+        worst, first = _largest(ratios[len(first) :], count).sort().values, first[:0]
 
-    worst = _largest(ratios[SAMPLE:][: len(starts)], 300 if thorough else 32).sort().values
     starts, stops = starts[worst], starts[worst] + widths[worst]
     if lengthscales:
-        kinks = torch.cat([line.points + sign * span for span in lengthscales for sign in (-1, 1)])
-        kinks = kinks[_within(kinks, starts, stops)]
-        kinks = kinks if thorough else kinks[:: 1 + len(kinks) // (4 * SAMPLE)]
+        shifts = [sign * length for length in lengthscales for sign in (-1, 1)]
+        kinks = torch.cat([_between(line.points, starts - s, stops - s) + s for s in shifts])
+        kinks = kinks[:: 1 + len(kinks) // (4 * SAMPLE)] if ranking == "widest" else kinks
     else:
         kinks = torch.cat([starts.lerp(stops, share) for share in (0.25, 0.5, 0.75)])
     edges = torch.cat([starts, stops, kinks]).unique()
     middles = (edges[:-1] + edges[1:]) / 2
     pieces = _within(middles, starts, stops).nonzero()[:, 0]
-    ratios = yield torch.cat([edges, middles[pieces]])[:, None]
+    ratios = (yield torch.cat([first, edges, middles[pieces]])[:, None])[len(first) :]
 
     left, right, centre = ratios[pieces], ratios[pieces + 1], ratios[len(edges) :]
     slope, bend = (right - left) / 2, (2 * centre - left - right).clamp_min(1e-300)
@@ -84,6 +96,28 @@ def search_box(x: Tensor, box: Tensor) -> PeakSearch:
         centres = points[_largest(ratios, 8)]
         points = torch.cat([centres, *(centres + radius * step).clamp(0, 1)])
         ratios = yield locate(points)
+
+
+def _sparsest(starts: Tensor, widths: Tensor) -> Tensor:
+    """Return, in order, the gaps around which the inputs are sparsest on each of some scales."""
+    count = len(widths)
+    if count <= _REFINED:
+        return torch.arange(count, device=widths.device)
+    # On a grid all gaps are alike, and the variance is largest near the ends.
+    tilt = 1 + 1e-6 * (torch.arange(count, device=widths.device).double() / count - 0.5).abs()
+    found = [_largest(widths * tilt, _REFINED // 2)]
+    for k in _NEIGHBOURHOODS:
+        spans = (starts[2 * k :] - starts[: -2 * k]) * tilt[k:-k]
+        found.append(k + _largest(spans, _REFINED // 2 // len(_NEIGHBOURHOODS)))
+    return torch.cat(found).unique()
+
+
+def _between(points: Tensor, starts: Tensor, stops: Tensor) -> Tensor:
+    """Return the sorted ``points`` that lie in any of some intervals."""
+    first, last = (torch.searchsorted(points, ends) for ends in (starts, stops))
+    counts = last - first
+    offsets = (last - counts.cumsum(0)).repeat_interleave(counts)
+    return points[offsets + torch.arange(len(offsets), device=points.device)]
 
 
 def _largest(values: Tensor, count: int) -> Tensor:

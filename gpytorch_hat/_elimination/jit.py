@@ -24,6 +24,10 @@ _Result = TypeVar("_Result")
 # Numba does not, and without Numba's runtime (`_nrt`) a call counts no references.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 
+_WORTH_THREADS = (
+    60_000  # Entries in a batch, below which starting threads costs more than it saves.
+)
+
 # Numba keys its cache on a routine's name and own file, but routines inline code from this folder.
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 _VERSION = hashlib.sha256(_SOURCES).hexdigest()[:12]
@@ -59,7 +63,9 @@ def in_threads(function: Callable[..., _Result], threads: int, *arguments: Any) 
 
 def each_member(function: Callable[..., _Result], *arguments: Any) -> list[_Result]:
     """Map a function over the members of a batch, on as many threads as torch may use."""
-    return in_threads(function, torch.get_num_threads(), *arguments)
+    size = max((each.size for each in arguments if isinstance(each, np.ndarray)), default=0)
+    threads = torch.get_num_threads() if size >= _WORTH_THREADS else 1
+    return in_threads(function, threads, *arguments)
 
 
 def aligned(length: int) -> Floats:

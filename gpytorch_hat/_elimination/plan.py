@@ -13,7 +13,7 @@ import numpy as np
 from .dissection import dissect, line_up
 from .jit import Ints, in_threads, routine, subroutine
 
-_EDGES_PER_THREAD = 12_000  # With fewer, starting a thread costs more than it saves.
+_EDGES_PER_THREAD = 40_000  # With fewer, starting a thread costs more than it saves.
 _LEAF_EDGES = 60
 
 

@@ -11,7 +11,8 @@ from .._kernels.gaps import line_gaps
 from .._tensors import sorting
 
 _MOST_CELLS, _SPARE_CELLS = 1.5, 50_000  # For each observation however sparse they are, and more.
-_MOST_OVERLAPS = 9
+_MOST_OVERLAPS = 8
+_BESIDE = 0.01
 
 
 class Lags:
@@ -65,12 +66,16 @@ class Lags:
         ends = np.log(self.spacing * (count - overlaps))
         return list(map(self.best, ends[:-1], ends[1:])) if count > 3 else []
 
-    def mirrored(self, place: float) -> float | None:
-        """On a grid, reflect a log lengthscale in the nearest multiple of the spacing."""
+    def around(self, place: float) -> list[float]:
+        """On a grid, return a log lengthscale's mirror image in the nearest whole lag.
+
+        After it come the two ends of its own stretch between whole lags.
+        """
         lag = math.exp(place) / self.spacing
-        return (
-            math.log((2 * round(lag) - lag) * self.spacing) if self._is_grid and lag > 1 else None
-        )
+        if not (self._is_grid and lag > 1):
+            return []
+        lags = 2 * round(lag) - lag, math.floor(lag) + _BESIDE, math.ceil(lag) - _BESIDE
+        return [math.log(each * self.spacing) for each in lags]
 
 
 def _smooth(gaps: np.ndarray, values: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from .._operators.exact import NoisyLinearOperator
-from .._solvers.choose import hat_batches, unit_hat_factor
+from .._solvers.choose import hat_batches, support_reach, unit_hat_factor
 from .._solvers.covariance import HatTerm
-from .._tensors import sorting, support_edge, to_order
+from .._tensors import sorting, to_order
 from .._training_data import observations, prior
 from .objective import Objective
 from .optimizers import restart_point
@@ -189,7 +189,7 @@ def _newton(
 
 def _window_sums(x: Tensor, length: Tensor, values: Tensor) -> Tensor:
     """Sum the values in the support of each sorted input."""
-    reach = torch.searchsorted(x, support_edge(x, length), right=True)
+    reach = support_reach(x, length).long()
     totals = torch.nn.functional.pad(values.cumsum(1), (1, 0))
     gone = torch.zeros_like(totals).scatter_add_(1, reach, values).cumsum(1)
     return totals.gather(1, reach) - gone[:, :-1]

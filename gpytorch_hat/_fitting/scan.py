@@ -12,20 +12,25 @@ from .trials import Searcher, Trial
 
 _MOST_RANGES = 3  # How many times the usual range a sweep may cover.
 _LOOK_AHEAD = 0.7  # How far past its best candidate a costly sweep goes, in log lengthscale.
-_ROUNDS = 6
+_NARROWEST = 5.0  # A range of log lengthscales below which a sweep has fewer cells.
+_TOGETHER = 4
+_LATE_ROUNDS = 3
 _HIDDEN_PEAK = 15.0  # The nats by which a peak between two candidates may exceed both.
 _WORTHWHILE = 0.3  # The least gain, in nats, for which a scan evaluates a point.
-_SCALE_FOLLOWS = 0.8
 _MOST_STEPS = 14  # Of a climb.
 _LONGEST_MOVE = 0.5  # In log lengthscale.
 
 
 class Stretch(NamedTuple):
-    """The log lengthscales to sweep. Past ``affordable``, a sweep goes on only while it gains."""
+    """The log lengthscales to sweep. Past ``affordable``, a sweep goes on only while it gains.
+
+    Peaks are looked for only if a candidate of the sweep scores more than ``least``.
+    """
 
     start: float
     stop: float
     affordable: float
+    least: float
 
 
 class Scan:
@@ -44,19 +49,22 @@ class Scan:
     def run(self, point: np.ndarray, stretch: Stretch) -> Searcher[list[Trial]]:
         """Return the peaks, best first. Each candidate has its variances roughly optimised."""
         yield from self._sweep(point, stretch)
+        yield from self._settle()
+        if max(each.score for each in self._trials) < stretch.least:
+            return self._peaks()
         # A season has needles all over, however poor their neighbours are.
-        return (yield from self._refine(stretch.stop, [self._breadth // 2, 2, 2, 1]))
+        return (yield from self._refine(stretch.stop, [self._breadth // 2, 2, 2, 1, 0, 0]))
 
     def resume(self, trials: list[Trial]) -> Searcher[list[Trial]]:
         """Do likewise for given candidates, in place of a sweep."""
         self._trials = sorted(trials, key=self._place)
-        return (yield from self._refine(math.inf, []))
+        yield from self._settle()
+        return (yield from self._refine(math.inf, [0] * _LATE_ROUNDS))
 
     def _refine(self, stop: float, least: list[int]) -> Searcher[list[Trial]]:
         """Add candidates between the best; in each round, at ``least`` so many."""
-        yield from self._settle()
         points = self._near_span() if stop >= self._length.high[self._row] else []
-        for count in least + [0] * (_ROUNDS - len(least)):
+        for count in least:
             points = points or self._between(stop, count)
             if not points:
                 break
@@ -75,19 +83,23 @@ class Scan:
         return min([each for each in apart if each] + [0.1])
 
     def _sweep(self, point: np.ndarray, stretch: Stretch) -> Searcher[None]:
-        start, stop, affordable = stretch
+        start, stop, affordable, _ = stretch
         high, usual_high = self._length.high[self._row], self._length.usual_high[self._row]
-        width = max(min(usual_high, stop, affordable) - start, 1) / self._cells
+        extent = max(min(usual_high, stop, affordable) - start, 1)
+        width = max(extent / self._cells, _NARROWEST / self._cells)
         point = point.copy()
         point[self._length.column] = start
         self._trials = trials = yield [self._moved(point, start)]
-        for left in np.arange(start, stop, width)[: _MOST_RANGES * self._cells]:
+        cells = np.arange(start, stop, width)[: _MOST_RANGES * self._cells]
+        # A plain series' variances are quick to follow, so its cells can share a solve.
+        step = 1 if self._scale is None else _TOGETHER
+        for lefts in np.split(cells, range(step, len(cells), step)) if len(cells) else ():
             best = max(each.score for each in trials)
             first = next(each for each in trials if each.score >= best - 1)
-            if left > max(affordable, self._place(first) + _LOOK_AHEAD):
+            if lefts[0] > max(affordable, self._place(first) + _LOOK_AHEAD):
                 return
-            place = self._promising(left + 0.02 * width, min(left + width, stop))
-            trials += yield [self._moved(trials[-1].restart, place)]
+            places = (self._promising(a + 0.02 * width, min(a + width, stop)) for a in lefts)
+            trials += yield [self._moved(trials[-1].restart, place) for place in places]
         if affordable >= high:
             trials += yield [self._moved(trials[-1].restart, high)]
 
@@ -107,7 +119,7 @@ class Scan:
             due = [
                 k
                 for k, each in enumerate(trials)
-                if each.optimistic_score > max(best, each.score + _WORTHWHILE)
+                if each.score < best < each.optimistic_score - _WORTHWHILE
             ]
             due = sorted(due, key=lambda k: -trials[k].optimistic_score)[: self._breadth // 2]
             if not due:
@@ -154,7 +166,7 @@ class Scan:
         point = point.copy()
         if self._scale is not None:
             # For a long hat, only the ratio of its scale to its length is well determined.
-            point[self._scale] += _SCALE_FOLLOWS * (place - point[self._length.column])
+            point[self._scale] += place - point[self._length.column]
         point[self._length.column] = place
         for column, distance in self._length.followers.items():
             point[column] = place + distance
@@ -170,13 +182,15 @@ def climb(
     limits: tuple[float, float],
     tolerance: float,
     rival: Callable[[], float],
+    doubt: float,
 ) -> Searcher[Trial]:
     """Climb a plain series' peak by Newton's steps, and by cubics once it is bracketed.
 
-    This ends when less than ``tolerance`` is left to gain, or too little to reach the ``rival``.
+    This ends when less than ``tolerance`` is left to gain, or too little to reach the ``rival``. For
+    its first steps, a peak may prove better than it looks by ``doubt``.
     """
-    beyond, boldness = None, 1.0
-    for _ in range(_MOST_STEPS):
+    beyond, boldness, stride = None, 1.0, 0.0
+    for step in range(_MOST_STEPS):
         place, slope = best.point[column], best.gradient[column]
         if beyond is None:
             move = np.clip(boldness * slope / best.curvature, -_LONGEST_MOVE, _LONGEST_MOVE)
@@ -186,19 +200,24 @@ def climb(
             move, gain = _cubic_peak(best, beyond, column)
         unsettled = best.optimistic_score - best.score
         is_done = gain < tolerance and unsettled < 20 * tolerance
-        if is_done or best.optimistic_score + 4 * gain < rival():
+        if (
+            is_done and stride
+        ):  # The slope was longer than it looked, so this may be a ripple on it.
+            move, stride = np.clip(place + stride, *limits) - place, 0.0
+        elif is_done or best.optimistic_score + 4 * gain + doubt * (step < 2) < rival():
             break
-        point, stays = best.point.copy(), unsettled > 10 * gain
+        point, stays = best.point.copy(), unsettled > 10 * max(gain, 2 * tolerance) and not is_done
         point[column] += 0 if stays else move
         (trial,) = yield [point]
         turn = trial.gradient[column] / slope if slope else 0
         if stays:
             best, beyond = trial, beyond if turn > 0 else None
         elif trial.score <= best.score:
-            beyond = trial
+            beyond, stride = trial if move * slope > 0 else beyond, 0.0
         elif turn < 0:
-            best, beyond = trial, best
+            best, beyond, stride = trial, best, move * (boldness > 2)
         else:
+            stride = move * (boldness > 2)
             best, boldness = trial, boldness / max(1 - turn, 0.25)
     return best
 

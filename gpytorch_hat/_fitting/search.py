@@ -16,10 +16,12 @@ from .trials import Request, Searcher, Trial, layers, mackay_trials, run_togethe
 Method = Literal["scan", "lbfgs", "adam"]
 
 ADAM_STEPS = 200
+_MIDDLING, LONG_SERIES = 2500, 16_384
 _SHORT_SERIES = 1000  # Up to here, many peaks are within a few nats, and are cheap to try.
 # The cells of a sweep and the breadth of each later round, for a lengthscale that is alone.
-_SHORT_SCAN, _LONG_SCAN, _LEAST_SCAN = (20, 20), (16, 8), (10, 4)
+_THOROUGH_SCAN, _SHORT_SCAN, _LONG_SCAN, _LEAST_SCAN = (32, 12), (20, 20), (14, 6), (10, 4)
 _POLISHED = 4
+_BLURRED = 2.0  # The noise, over what the Brownian motion gains in a sample.
 _SHARP = 0.3  # The curvature of a peak, in nats for each sample squared.
 _HOPELESS = 20.0  # Nats behind the best from which a peak is not worth polishing.
 _FEW_VARIANCES = 2  # More compete for the same observations, and need L-BFGS to sort them out.
@@ -63,13 +65,15 @@ class Search:
         """Climb briefly from the optimum of a cheaper copy of the objective."""
         self._lbfgs(mackay_update(self.objective, point), 20)
 
-    def scan(self, shares: tuple[float, float] = (0, np.inf)) -> list[Trial]:
+    def scan(
+        self, shares: tuple[float, float] = (0, np.inf), least: np.ndarray | float = -np.inf
+    ) -> list[Trial]:
         """Return each series' best peaks, with lengthscales between ``shares`` of their spans."""
         point, peaks = self._first_point(), []
         for k, length in enumerate(self.lengthscales):
             with np.errstate(divide="ignore"):
                 ends = np.log(np.outer(shares, length.span)).clip(length.low, length.high)
-            stretches = map(Stretch, *ends, self._affordable(length, point))
+            stretches = map(Stretch, *ends, self._affordable(length, point), least + 0 * ends[0])
             scans = [self._new_scan(length, row) for row in range(len(point))]
             searches = list(enumerate(map(Scan.run, scans, point, stretches)))
             peaks = run_together(self.evaluate, searches)
@@ -112,22 +116,40 @@ class Search:
         peaks = self.polish(peaks)
         if not self._plain:
             return self._converge(self._best())
-        peaks += self.polish(self.evaluate(list(self._mirror_images(peaks))))
+        peaks += self.polish(self._grid_neighbours(peaks))
         # A last, small step of Newton's needs no check.
         for peak in peaks:
             if peak.optimistic_score - peak.score < 20 * self._tolerance:
                 self.objective.record([peak.row], peak.point[None], [peak.score])
         self._on_step(self.objective.best_point)
 
-    def _mirror_images(self, peaks: Sequence[Trial]) -> Iterator[Request]:
-        """On a grid, a trough at a whole number of samples may split the best peak in two."""
-        (length,) = self.lengthscales
-        for row, peak in {peak.row: peak for peak in reversed(peaks)}.items():
-            place, point, lags = peak.point[length.column], peak.point.copy(), length.lags[row]
-            is_sharp = peak.curvature * (lags.spacing / np.exp(place)) ** 2 > _SHARP
-            if is_sharp and (image := lags.mirrored(place)) is not None:
-                point[length.column] = image
-                yield Request(row, point)
+    def _grid_neighbours(self, peaks: Sequence[Trial]) -> list[Trial]:
+        """Look for other peaks beside each series' best, since a grid has a kink at each whole lag."""
+        assert self._plain
+        (scale, noise, column, _), requests = self._plain.columns, []
+        best = {peak.row: peak.point for peak in reversed(peaks)}
+        for peak in (each for each in peaks if each.point is best[each.row]):
+            lags, point = self.lengthscales[0].lags[peak.row], peak.point
+            sample = lags.spacing / np.exp(point[column])
+            places = lags.around(point[column]) if peak.curvature * sample**2 > _SHARP else []
+            # Noise blurs all that lies between two whole lags.
+            is_blurred = np.exp(point[noise] - point[scale]) > _BLURRED * sample
+            for place in places[:1] if is_blurred else places:
+                requests.append(
+                    Request(peak.row, np.where(np.arange(len(point)) == column, place, point))
+                )
+        return [
+            each
+            for each in self.evaluate(requests)
+            if each.gradient[column] * (each.point[column] - best[each.row][column]) > 0
+            or each.score > self.objective.best_value[each.row] - self._tolerance
+        ]
+
+    @property
+    def _is_thorough(self) -> bool:
+        """Whether all the rows are so few that a wider search is cheap, yet no view has been."""
+        count = self.objective.targets.size(-1)
+        return count == self.lengthscales[0].size and _MIDDLING < count < LONG_SERIES
 
     @property
     def _tolerance(self) -> float:
@@ -137,10 +159,12 @@ class Search:
         objective, (column,) = self.objective, self._columns
         limits = (bound[peak.row, column] for bound in objective.coordinates.bounds)
 
+        doubt = 2 * _HOPELESS if self._is_thorough else 0
+
         def rival() -> float:
             return objective.best_value[peak.row] - margin - 1
 
-        return climb(peak, column, (*limits,), self._tolerance + margin / 100, rival)
+        return climb(peak, column, (*limits,), self._tolerance + margin / 100, rival, doubt)
 
     def _evaluate_and_report(self, requests: Sequence[Request]) -> list[Trial]:
         trials = self.evaluate(requests)
@@ -181,6 +205,8 @@ class Search:
 
     def _new_scan(self, length: Lengthscale, row: int) -> Scan:
         effort = _SHORT_SCAN if length.size <= _SHORT_SERIES else _LONG_SCAN
+        effort = _THOROUGH_SCAN if self._is_thorough else effort
+        effort = _LEAST_SCAN if self.objective.targets.size(-1) >= LONG_SERIES else effort
         if len(self._columns) > 1:
             effort = _LONG_SCAN if length.lags else _LEAST_SCAN
         return Scan(length, row, *effort, self._plain.columns.scale if self._plain else None)

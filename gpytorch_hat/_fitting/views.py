@@ -20,13 +20,13 @@ from .._tensors import sorting
 from .._training_data import keep_rows
 from .objective import Objective
 from .progress import Progress
-from .search import Search
+from .search import LONG_SERIES, Search
 from .trials import Request, Trial
 
 _FINE_KNOTS, _COARSE_KNOTS = 200, 168
 _VIEW_ROWS = 4096
 _LEAST_SAVING = 4  # A view has at most one in so many of the rows.
-_THINNING = 16  # At most, from one view to the next.
+_THINNING = 32  # At most, from one view to the next.
 _GROWTH = 5  # Of the rows, from one round of a contest to the next.
 _MARGIN = 25.0  # The nats by which a peak may trail in a view, and yet win on all rows.
 _CLEAR_LEAD = 3.0  # The nats by which a thinned view must prefer its own peak.
@@ -60,13 +60,14 @@ class Views:
     def __init__(self, whole: Search, x: Tensor, progress: Progress) -> None:
         self._whole, self._progress = whole, progress
         self._order, (self._count, self._columns) = _curve_order(x), x.shape[-2:]
+        self._brownian: list[Request] = []
         self._model = cheaper_copy(whole.objective.model)
 
     @staticmethod
     def of(whole: Search, progress: Progress) -> "Views | None":
         """Return None if there are too few rows, or the model cannot do with some of them."""
         x, model = whole.lengthscales[0].inputs, whole.objective.model
-        is_long = x.size(-2) == model.train_targets.size(-1) >= _LEAST_SAVING * _VIEW_ROWS
+        is_long = x.size(-2) == model.train_targets.size(-1) >= LONG_SERIES
         if not is_long or any(length.inputs is not x for length in whole.lengthscales):
             return None
         views = Views(whole, x, progress)
@@ -87,32 +88,53 @@ class Views:
             window = _window(_VIEW_ROWS) * thinning / self._count if k < steps else np.inf
             longest = window ** (1 / self._columns) / 3
             search = self._search(_VIEW_ROWS, thinning)
-            peaks = search.scan((shortest, longest))
-            peaks = search.polish(
-                [each for each in peaks if not any(each is t for t in search.longest)], _MARGIN
-            )
             if nominees:
-                peaks = _clear_leaders(peaks, _settled(search, nominees))
+                peaks = self._new_peaks(search, (shortest, longest), nominees)
             else:
+                peaks = search.scan((shortest, longest))
+                peaks = [peak for peak in peaks if not any(peak is each for each in search.longest)]
                 # The gaps between windows count against Brownian motion, so it always goes on.
-                nominees = _requests(_settled(search, _requests(search.longest)))
+                nominees = self._brownian = _requests(_settled(search, _requests(search.longest)))
                 self._whole.widths = search.widths
                 self._whole.objective.best_point = search.objective.best_point
-            nominees += self._contest(_contenders(peaks), thinning)
+            nominees = nominees + self._contest(search, peaks, thinning)
             shortest = longest / 3
             if not self._is_worth_thinning(nominees, shortest):
                 break
         return nominees
 
-    def _contest(self, points: list[Request], thinning: float) -> list[Request]:
-        rows = _GROWTH * _VIEW_ROWS
-        while points and _LEAST_SAVING * rows <= self._count:
-            thinning = max(1, thinning / _GROWTH)
+    def _new_peaks(
+        self, search: Search, shares: tuple[float, float], nominees: list[Request]
+    ) -> list[Trial]:
+        """Scan a thinned view. Where it sees only noise, all its peaks are about as good."""
+        rivals = _settled(search, nominees)
+        best, brownian = (
+            _best_scores(search, each) for each in (rivals, rivals[: len(self._brownian)])
+        )
+        least = np.clip(brownian + 3 * _CLEAR_LEAD, best - _CLEAR_LEAD, best + _CLEAR_LEAD)
+        length = search.lengthscales[-1]
+        start = np.log(shares[0] * length.span) + 1e-9
+        return [
+            peak
+            for peak in search.scan(shares, least)
+            if peak.optimistic_score > least[peak.row]
+            and (peak.point[length.column] > start[peak.row] or len(search.lengthscales) > 1)
+        ]
+
+    def _contest(self, search: Search, peaks: list[Trial], thinning: float) -> list[Request]:
+        """Keep the peaks that stay close to the best, as the view grows."""
+        rows = _VIEW_ROWS
+        while True:
+            peaks = search.polish(peaks, _MARGIN)
+            best = search.objective.best_value
+            points = _requests(peak for peak in peaks if peak.score >= best[peak.row] - _MARGIN)
+            rows, thinning = rows * _GROWTH, max(1, thinning / _GROWTH)
+            if not points or _LEAST_SAVING * rows > self._count:
+                return points
             search = self._search(rows, thinning)
             search.widths = self._whole.widths
-            points = _contenders(search.polish(search.evaluate(points), _MARGIN))
-            rows *= _GROWTH
-        return points
+            search.evaluate(self._brownian)
+            peaks = search.evaluate(points)
 
     def _is_worth_thinning(self, nominees: Sequence[Request], share: float) -> bool:
         """A lengthscale whose cost grows with its square goes further only if it has got so far."""
@@ -170,14 +192,8 @@ def _requests(trials: Iterable[Trial]) -> list[Request]:
     return [Request(trial.row, trial.point) for trial in trials]
 
 
-def _clear_leaders(peaks: Sequence[Trial], rivals: Sequence[Trial]) -> list[Trial]:
-    def lead(peak: Trial) -> float:
-        return peak.score - max(each.score for each in rivals if each.row == peak.row)
-
-    return [peak for peak in peaks if lead(peak) > _CLEAR_LEAD]
-
-
-def _contenders(peaks: Sequence[Trial]) -> list[Request]:
-    """Return the peaks, given best first, that are close to the best of their series."""
-    best = {peak.row: peak.score for peak in reversed(peaks)}
-    return _requests(peak for peak in peaks if peak.score >= best[peak.row] - _MARGIN)
+def _best_scores(search: Search, trials: Sequence[Trial]) -> np.ndarray:
+    scores = np.full(search.objective.coordinates.rows, -np.inf)
+    for trial in trials:
+        scores[trial.row] = max(scores[trial.row], trial.score)
+    return scores

@@ -89,9 +89,10 @@ class HatBandFactor(Factor):
 
     def selected_variances(self, points: Covariance, term: int | None) -> Tensor:
         def invert(band: Band, queries: Floats, out: Floats) -> None:
-            _, twice = find_windows(band.x[: self.size], 2.000001 * band.length)
+            wider = band.reach.copy()
+            band_routines.widen(band, queries, wider)
             ring = new_ring(self.size, 3 * self._widest)
-            band_routines.hat_variances(band, twice, queries, ring, np.zeros(ring.wrap), out)
+            band_routines.hat_variances(band, wider, queries, ring, np.zeros(ring.wrap), out)
 
         queries = points.terms[0].x.contiguous().numpy()
         out = np.empty(queries.shape)

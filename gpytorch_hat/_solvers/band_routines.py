@@ -231,16 +231,32 @@ def _quadratic_form(k: Floats, base: int, ring: Ring, start: int, stop: int) -> 
 
 
 @routine
+def widen(band: Band, queries: Floats, wider: Ints) -> None:
+    """Extend a reach, so that it holds the window of each sorted query and never falls."""
+    x, length, n = band.x, band.length, len(wider)
+    start = stop = 0
+    for query in queries:
+        while start < n and query - x[start] >= length:
+            start += 1
+        while stop < n and x[stop] - query < length:
+            stop += 1
+        if start < n:
+            wider[start] = max(wider[start], stop)
+    for j in range(1, n):
+        wider[j] = max(wider[j], wider[j - 1])
+
+
+@routine
 def hat_variances(
-    band: Band, twice: Ints, queries: Floats, ring: Ring, k: Floats, out: Floats
+    band: Band, wider: Ints, queries: Floats, ring: Ring, k: Floats, out: Floats
 ) -> None:
-    """Write ``scale - k Z k`` for sorted queries. ``twice`` is the reach of two lengthscales."""
+    """Write ``scale - k Z k`` for sorted queries. The inverse is found up to ``wider``."""
     x, length, scale = band.x, band.length, band.scale
-    start = stop = len(twice)
+    start = stop = len(wider)
     for q in range(len(queries) - 1, -1, -1):
         while start and queries[q] - x[start - 1] < length:
             start -= 1
-            _invert_row(band, start, twice[start], ring)
+            _invert_row(band, start, wider[start], ring)
         while stop > start and x[stop - 1] - queries[q] >= length:
             stop -= 1
         first = start & -LANES

@@ -47,7 +47,7 @@ class HatEdges:
     """
 
     def __init__(self, x: Tensor, length: Tensor, scale: Tensor, leads: bool) -> None:
-        self._other = _windows(x.detach(), length.detach())
+        self._other = count_windows(x.detach(), length.detach())
         self.reach, self.leads = self._other[:, 1], leads
         n, k = x.size(1), indices(x)
         # Whether the next event is the following observation's, of the same kind.
@@ -168,7 +168,7 @@ def window_shape(terms: list[HatEdges | WienerEdges], rows: Tensor) -> tuple[Ten
     return reach, 1 + sum(term.cut_size().mean().item() for term in terms if term is not lead)
 
 
-def _windows(x: Tensor, length: Tensor) -> Tensor:
+def count_windows(x: Tensor, length: Tensor) -> Tensor:
     """Return ``find_windows`` of each member, as ``(members, 2, n)``."""
     x = x.contiguous()
     if x.is_cpu:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._errors import require_memory, singular_error
-from .._tensors import from_order, sorting, to_order
+from .._tensors import from_order, sorting, support_edge, to_order
 from .block import BlockFactor
 from .block_plan import BlockPlan
 from .cholesky import CholeskyFactor
@@ -169,8 +169,9 @@ def hat_batches(x: Tensor, rows: np.ndarray, lengths: np.ndarray) -> list[np.nda
     if is_small(n):
         groups, most = [np.arange(len(rows))], _BATCH_ENTRIES // n**2
     else:
-        spans = (x[:, _BAND_TYPICAL_WIDTH:] - x[:, :-_BAND_TYPICAL_WIDTH])[:, :: 1 + n // 100]
-        is_short = lengths < 0.8 * spans.quantile(0.3, 1).numpy(force=True)[rows]
+        step, width = 1 + n // 50, _BAND_TYPICAL_WIDTH
+        spans = (x[:, width::step] - x[:, :-width:step]).numpy(force=True)
+        is_short = lengths < 0.85 * np.median(spans, 1)[rows]
         groups, most = [np.flatnonzero(is_short), np.flatnonzero(~is_short)], _BATCH_ENTRIES // n
     most = max(most, 1)
     return [group[k : k + most] for group in groups for k in range(0, len(group), most)]
@@ -198,6 +199,15 @@ def unit_hat_factor(x: Tensor, lengthscale: Tensor, noise: Tensor) -> tuple[Fact
         by_length = lengthscale * found["terms.0.lengthscale"]
     by_noise = noise * found["noise"].sum(1)
     return factor, torch.stack([n - by_noise, by_noise, by_length], 1)
+
+
+def support_reach(x: Tensor, length: Tensor) -> Tensor:
+    """Count the sorted ``(members, n)`` inputs before the end of each one's support."""
+    if is_small(x.size(1)):
+        return torch.searchsorted(x, support_edge(x, length), right=True)
+    from .brownian_edges import count_windows
+
+    return count_windows(x, length)[:, 1]
 
 
 def compact_draws(term: CompactTerm, variances: Tensor, count: int) -> Tensor:

@@ -25,6 +25,7 @@ class GraphFactor(Factor):
     """
 
     name = "graph"
+    solves_per_inversion = 32  # Its variances come from another, larger graph.
 
     def __init__(self, covariance: Covariance) -> None:
         assert covariance.noise is not None
