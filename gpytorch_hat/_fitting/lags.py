@@ -11,7 +11,6 @@ from .._kernels.gaps import line_gaps
 from .._tensors import sorting
 
 _MOST_CELLS, _SPARE_CELLS = 1.5, 50_000  # For each observation however sparse they are, and more.
-_MOST_OVERLAPS = 8
 _BESIDE = 0.01
 
 
@@ -59,12 +58,14 @@ class Lags:
             return (low + high) / 2  # There is no trough here, only a slope.
         return math.log((lag + 0.5) * self.spacing)
 
-    def near_span(self) -> list[float]:
+    def near_span(self, cells: int) -> list[float]:
         """Return promising log lengthscales at which only the series' two ends overlap."""
         count = len(self._products) + 1
-        overlaps = np.geomspace(count / 3, 1, min(math.ceil(math.log2(count)), _MOST_OVERLAPS))
+        # The cells are even while the overlap is long, and then shrink with it.
+        even = np.linspace(count / 2, count / 16, cells // 2, endpoint=False)
+        overlaps = np.append(even, np.geomspace(count / 16, min(2, count / 16), cells // 2))
         ends = np.log(self.spacing * (count - overlaps))
-        return list(map(self.best, ends[:-1], ends[1:])) if count > 3 else []
+        return sorted(set(map(self.best, ends[:-1], ends[1:])))
 
     def around(self, place: float) -> list[float]:
         """On a grid, return a log lengthscale's mirror image in the nearest whole lag.

@@ -13,9 +13,10 @@ from .trials import Searcher, Trial
 _MOST_RANGES = 3  # How many times the usual range a sweep may cover.
 _LOOK_AHEAD = 0.7  # How far past its best candidate a costly sweep goes, in log lengthscale.
 _NARROWEST = 5.0  # A range of log lengthscales below which a sweep has fewer cells.
-_TOGETHER = 4
+_TOGETHER = 2
 _LATE_ROUNDS = 3
 _HIDDEN_PEAK = 15.0  # The nats by which a peak between two candidates may exceed both.
+_FROM_LAG_TO_LAG = 400.0  # Over the samples in a hat, what that gains for a short one.
 _WORTHWHILE = 0.3  # The least gain, in nats, for which a scan evaluates a point.
 _MOST_STEPS = 14  # Of a climb.
 _LONGEST_MOVE = 0.5  # In log lengthscale.
@@ -45,6 +46,8 @@ class Scan:
         self._scale = scale
         self._length, self._row, self._cells, self._breadth = length, row, cells, breadth
         self._trials: list[Trial] = []
+        # From the span of its inputs on, a hat is Brownian motion, with one peak at most.
+        self._brownian = length.high[row] - math.log(2) if length.lags else math.inf
 
     def run(self, point: np.ndarray, stretch: Stretch) -> Searcher[list[Trial]]:
         """Return the peaks, best first. Each candidate has its variances roughly optimised."""
@@ -85,12 +88,13 @@ class Scan:
     def _sweep(self, point: np.ndarray, stretch: Stretch) -> Searcher[None]:
         start, stop, affordable, _ = stretch
         high, usual_high = self._length.high[self._row], self._length.usual_high[self._row]
+        stop = min(stop, self._brownian)
         extent = max(min(usual_high, stop, affordable) - start, 1)
         width = max(extent / self._cells, _NARROWEST / self._cells)
         point = point.copy()
         point[self._length.column] = start
         self._trials = trials = yield [self._moved(point, start)]
-        cells = np.arange(start, stop, width)[: _MOST_RANGES * self._cells]
+        cells = np.arange(start, stop - width / 10, width)[: _MOST_RANGES * self._cells]
         # A plain series' variances are quick to follow, so its cells can share a solve.
         step = 1 if self._scale is None else _TOGETHER
         for lefts in np.split(cells, range(step, len(cells), step)) if len(cells) else ():
@@ -106,10 +110,11 @@ class Scan:
     def _near_span(self) -> list[np.ndarray]:
         """If Brownian motion is about the best, a hat just short of the span may be better."""
         length, row, longest = self._length, self._row, self.longest
-        is_good = longest.score > max(each.score for each in self._trials) - _HIDDEN_PEAK
+        is_good = longest.score > max(each.score for each in self._trials) - 2 * _HIDDEN_PEAK
         if not (is_good and length.lags and self._place(longest) >= length.high[row] - 1e-9):
             return []
-        return [self._moved(longest.restart, place) for place in length.lags[row].near_span()]
+        places = length.lags[row].near_span(self._cells)
+        return [self._moved(longest.restart, place) for place in places]
 
     def _settle(self) -> Searcher[None]:
         """Update the variances of the candidates that might yet overtake the best."""
@@ -129,15 +134,16 @@ class Scan:
 
     def _between(self, stop: float, least: int) -> list[np.ndarray]:
         """Return a point in each gap that may hide the best peak, and in at least so many."""
-        gaps, column = [], self._length.column
+        gaps, column, lags = [], self._length.column, self._length.lags
+        spacing = lags[self._row].spacing if lags else 0
         best = max(each.score for each in self._trials)
         for left, right in itertools.pairwise(self._trials):
             low, high = self._place(left), self._place(right)
             rise = (high - low) * max(abs(left.gradient[column]), abs(right.gradient[column])) / 2
             rise = max(rise, (high - low) * math.sqrt(max(left.curvature, right.curvature)) / 2)
             better = max(left, right, key=lambda each: each.score)
-            if high <= stop and rise > _WORTHWHILE:
-                bonus = min(rise, _HIDDEN_PEAK)
+            if high <= min(stop, self._brownian) and rise > _WORTHWHILE:
+                bonus = min(rise, _HIDDEN_PEAK + _FROM_LAG_TO_LAG * spacing / math.exp(high))
                 is_likely = (left.score + right.score) / 2 + bonus > best
                 gaps.append((better.score + bonus, is_likely, low, high, better))
         gaps.sort(key=lambda gap: -gap[0])
