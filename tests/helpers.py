@@ -1,5 +1,6 @@
 """The tutorial model, input layouts, and a dense twin that shares no code with the package."""
 
+import itertools
 import math
 import subprocess
 import sys
@@ -204,3 +205,15 @@ def forced_solver(name):
         return choose_solver(size, describe, name)
 
     return patch("gpytorch_hat._operators.exact.choose_solver", choose)
+
+
+def failing_after(count, error):
+    """Return a context in which dense factorisations raise, once there have been so many."""
+    calls, cholesky = itertools.count(), torch.linalg.cholesky_ex
+
+    def failing(matrix):
+        if next(calls) >= count:
+            raise error
+        return cholesky(matrix)
+
+    return patch("torch.linalg.cholesky_ex", failing)

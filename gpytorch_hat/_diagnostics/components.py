@@ -1,5 +1,6 @@
 """The posterior of each term of a sum."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +14,7 @@ from .._model_copy import predicting_copy
 from .._numbers import Series
 from .._operators.pointwise import PointwiseOperator
 from .._operators.posterior import PosteriorLinearOperator
+from .._operators.terms import LowRankOperator
 from .._solvers.covariance import Features
 from .._solvers.factor import System
 from .._tensors import block_size
@@ -72,7 +74,7 @@ def components(model: ExactGP, x: Series) -> Components:
             mean = posterior.compact().cross().product(weights).squeeze(-1)
             moments: tuple[Tensor, ...]
             if isinstance(operator, DotLinearOperator | KnottedLinearOperator):
-                moments = _feature_moments(train.prior.terms[k], operator, system, weights)
+                moments = _feature_moments(train.prior.terms[: k + 1], operator, system, weights)
             else:
                 moments = (posterior.diagonal().clamp_min(0),)
             terms.append(
@@ -82,15 +84,21 @@ def components(model: ExactGP, x: Series) -> Components:
 
 
 def _feature_moments(
-    observed: PointwiseOperator, asked: PointwiseOperator, system: System, weights: Tensor
+    observed: Sequence[PointwiseOperator], asked: PointwiseOperator, system: System, weights: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the variance at the queries, and the mean and covariance of the features' weights."""
-    train: Features = observed.compact().features()
+    """Return the variance at the queries, and the mean and covariance of the features' weights.
+
+    They are those of the last ``observed`` term.
+    """
+    train: Features = observed[-1].compact().features()
     test: Features = asked.compact().features()
-    prior = train.covariance
-    blocks = prior.split(block_size(observed.size(-1)), -1)
-    explained = torch.cat(
-        [train.contract(system.solve(train.expand(block))) for block in blocks], -1
-    )
-    covariance = prior - prior @ explained
+    prior, covariance = train.covariance, system.factor.weight_covariance
+    if covariance is None:
+        blocks = prior.split(block_size(observed[-1].size(-1)), -1)
+        explained = [train.contract(system.solve(train.expand(block))) for block in blocks]
+        covariance = prior - prior @ torch.cat(explained, -1)
+    else:  # The features of all terms stand side by side.
+        earlier = (each.features() for each in observed[:-1] if isinstance(each, LowRankOperator))
+        first = sum(features.rank for features in earlier if features)
+        covariance = covariance.narrow(-1, first, train.rank).narrow(-2, first, train.rank)
     return test.variances(covariance), (prior @ train.contract(weights)).squeeze(-1), covariance

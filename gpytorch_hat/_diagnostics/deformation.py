@@ -111,7 +111,7 @@ def _ranking(private: ModelCopy) -> Ranking:
     """Under a lone hat and one level of noise, only the inputs' spacing raises the variance."""
     if not private.has_cheap_variances:
         return "widest"
-    terms = private.train.prior.terms if private.is_exact else ()
+    terms = list(private.train.prior.terms) if private.is_exact else []
     is_lone_hat = [*map(type, terms)] == [HatLinearOperator]
     if is_lone_hat and torch.equal(*private.train.noise.aminmax(dim=-1)):
         # A model may warp its inputs.

@@ -1,7 +1,6 @@
 """The dense work on the CPU: front by front, each at its own size, by compiled sweeps."""
 
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 import torch
@@ -29,8 +28,13 @@ class CpuLaplacian:
         weight, ground, border = graph.weight.detach(), graph.ground, graph.border
         threads = torch.get_num_threads() // len(weight)
         arrays = (each.numpy() for each in (graph.head, graph.tail, graph.event, graph.reach))
-        shape = {"ground": ground, "border": border, "cut_size": graph.cut_size}
-        plans = each_member(partial(plan_elimination, threads=threads, **shape), *arrays)
+
+        def plan(head: Ints, tail: Ints, event: Ints, reach: Ints) -> Plan:
+            return plan_elimination(
+                head, tail, event, reach, ground, border, graph.cut_size, threads
+            )
+
+        plans = each_member(plan, *arrays)
         self._members, self._shape = [_Member(plan, ground) for plan in plans], weight.shape
         require_memory(
             sum(member.memory for member in self._members),

@@ -60,11 +60,6 @@ class Coordinates:
         self.is_variance = np.isin(kinds, ("noise", "variance"))
         self.is_mean = np.array(kinds) == "mean"
 
-    @property
-    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
-        """The lower and the upper bound."""
-        return self.lower, self.upper
-
     def columns(self, raw: Tensor) -> range:
         """Return the columns of a parameter; none if it is frozen."""
         found = [block.columns for block in self._blocks if block.raw is raw]

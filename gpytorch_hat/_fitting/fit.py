@@ -18,6 +18,7 @@ from .._kernels.constraints import LogInterval
 from .._model_copy import predicting_copy
 from .._training_data import observed_rows, require_exact_gp
 from .lengthscales import Lengthscale, bind_kernels, free_lengthscales
+from .newton import new_search
 from .objective import Objective
 from .progress import Progress
 from .search import ADAM_STEPS, Method, Search
@@ -90,11 +91,11 @@ def fit(
 
     Args:
         model: Any ``ExactGP``.
-        method: ``"scan"`` searches each bounded lengthscale over its whole range and polishes
-            the best peaks, in 150 to 350 evaluations. ``"lbfgs"`` and ``"adam"`` climb
-            from the present lengthscale to the nearest peak.
-        callback: Called with the model after each step of L-BFGS or Adam, which ``"scan"``
-            uses to polish. If it returns ``True`` the search stops.
+        method: ``"scan"`` searches each bounded lengthscale over its whole range and climbs
+            the best peaks; a long series is scanned on some of its rows. ``"lbfgs"`` and
+            ``"adam"`` climb from the present lengthscale to the nearest peak.
+        callback: Called with the model after each step of a climb on all the rows. If it
+            returns ``True`` the search stops.
         progress: Whether a run that lasts more than two seconds shows a progress bar.
 
     Raises:
@@ -154,7 +155,7 @@ def _search(
                 raise _Stopped
 
     try:
-        _run(Search(rough, lengthscales, on_step), method, bar)
+        _run(new_search(rough, lengthscales, on_step), method, bar)
         if rough is not objective:
             bar.begin("refining on all knots", 0.8, 20)
             Search(objective, lengthscales, on_step).refine(rough.best_point)

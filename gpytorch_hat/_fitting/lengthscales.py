@@ -28,9 +28,9 @@ class MeasuredKernel(NamedTuple):
 class Lengthscale(NamedTuple):
     """A column of the coordinates, with each series' range in logarithms.
 
-    The range ends at ``high``, and would end at ``usual_high`` but for stray inputs; ``span`` leaves
-    those out too. ``is_costly`` says whether the cost grows with the square of the lengthscale. The
-    ``followers`` are columns that a scan moves along, each with its distance.
+    The range ends at ``high``, and would end at ``usual_high`` but for stray inputs, which
+    ``span`` leaves out. ``is_costly`` says whether the cost grows with the lengthscale's square.
+    The ``followers`` are columns that a scan moves along, each with its distance.
     """
 
     column: int

@@ -65,6 +65,8 @@ class PlainSeries:
         kinds = coordinates.is_variance & ~coordinates.is_noise, coordinates.is_noise
         scales, noises, means = (np.flatnonzero(each) for each in (*kinds, coordinates.is_mean))
         has_others = len(coordinates.is_log) != 3 + len(means) or objective.has_other_terms
+        if objective.targets.isnan().any():
+            return None
         if len(scales) != 1 or len(noises) != 1 or len(means) > 1 or has_others:
             return None
         columns = Columns(scales[0], noises[0], length, means[0] if len(means) else None)
@@ -80,9 +82,8 @@ class PlainSeries:
             return None
         return PlainSeries(objective, columns, first)
 
-    def __call__(self, requests: Sequence[Request]) -> list[Trial]:
-        if not requests:
-            return []
+    def trials(self, requests: Sequence[Request]) -> list[Trial]:
+        """Evaluate some points, each at its best mean and overall scale."""
         coordinates, (scale, noise, length, _) = self._objective.coordinates, self.columns
         rows, points = map(np.array, zip(*requests, strict=True))
         points = np.clip(points, coordinates.lower[rows], coordinates.upper[rows])
@@ -92,7 +93,7 @@ class PlainSeries:
         order = np.concatenate(batches).argsort()
         sums = _Sums(*(np.concatenate(field)[order] for field in zip(*parts, strict=True)))
         with np.errstate(all="ignore"):
-            return self._trials(rows, points, sums)
+            return self._step(rows, points, sums)
 
     @torch.no_grad()
     def _sums(self, rows: np.ndarray, lengths: np.ndarray, ratios: np.ndarray) -> _Sums:
@@ -119,7 +120,7 @@ class PlainSeries:
         fields = factor.logdet, mean[:, 0], logdet_slopes, products[..., 0], products[..., 1:]
         return _Sums(*(field.numpy(force=True) for field in fields))
 
-    def _trials(self, rows: np.ndarray, points: np.ndarray, sums: _Sums) -> list[Trial]:
+    def _step(self, rows: np.ndarray, points: np.ndarray, sums: _Sums) -> list[Trial]:
         objective, columns, n = self._objective, self.columns, self._x.size(1)
         variances = [columns.scale, columns.noise]
         lower, upper = (
@@ -207,7 +208,7 @@ def _plain_inputs(objective: Objective, columns: Columns, point: np.ndarray) -> 
     (hat,), shape = covariance.terms, objective.targets.shape
     if residual.numel() != shape.numel() or residual.size(-1) != shape[-1]:
         return None
-    found = hat.scale.unsqueeze(-1), covariance.noise, hat.lengthscale.unsqueeze(-1), latent.mean
+    found = hat.scale.unsqueeze(-1), noisy.noise, hat.lengthscale.unsqueeze(-1), latent.mean
     expected = np.exp(point[:, list(columns[:3])]).T
     mean = 0 * expected[0] if columns.mean is None else point[:, columns.mean]
     for values, value in zip(found, (*expected, mean), strict=True):

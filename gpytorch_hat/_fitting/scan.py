@@ -1,8 +1,7 @@
-"""Searches along one lengthscale of one series, whose likelihood has many peaks."""
+"""The scan of one lengthscale of one series, whose likelihood has many peaks."""
 
 import itertools
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,13 +12,18 @@ from .trials import Searcher, Trial
 _MOST_RANGES = 3  # How many times the usual range a sweep may cover.
 _LOOK_AHEAD = 0.7  # How far past its best candidate a costly sweep goes, in log lengthscale.
 _NARROWEST = 5.0  # A range of log lengthscales below which a sweep has fewer cells.
-_TOGETHER = 2
-_LATE_ROUNDS = 3
+_TOGETHER = 2  # The cells that share a solve, if their variances are quick to follow.
+_LATE_ROUNDS = 3  # Of refining the candidates that a cheaper objective found.
 _HIDDEN_PEAK = 15.0  # The nats by which a peak between two candidates may exceed both.
-_FROM_LAG_TO_LAG = 400.0  # Over the samples in a hat, what that gains for a short one.
+_FROM_LAG_TO_LAG = 400.0  # Divided by the samples in a hat, this many more nats.
 _WORTHWHILE = 0.3  # The least gain, in nats, for which a scan evaluates a point.
-_MOST_STEPS = 14  # Of a climb.
-_LONGEST_MOVE = 0.5  # In log lengthscale.
+
+
+class Effort(NamedTuple):
+    """The cells of a sweep, and the most candidates in each later round."""
+
+    cells: int
+    breadth: int
 
 
 class Stretch(NamedTuple):
@@ -35,16 +39,14 @@ class Stretch(NamedTuple):
 
 
 class Scan:
-    """An even sweep in ``cells``, then rounds of up to ``breadth`` candidates between the best.
+    """An even sweep of the range, then rounds of candidates between the best.
 
     ``scale`` is the column of the kernel's outputscale, if that is known.
     """
 
-    def __init__(
-        self, length: Lengthscale, row: int, cells: int, breadth: int, scale: int | None
-    ) -> None:
-        self._scale = scale
-        self._length, self._row, self._cells, self._breadth = length, row, cells, breadth
+    def __init__(self, length: Lengthscale, row: int, effort: Effort, scale: int | None) -> None:
+        self._length, self._row, self._scale = length, row, scale
+        self._cells, self._breadth = effort
         self._trials: list[Trial] = []
         # From the span of its inputs on, a hat is Brownian motion, with one peak at most.
         self._brownian = length.high[row] - math.log(2) if length.lags else math.inf
@@ -95,7 +97,6 @@ class Scan:
         point[self._length.column] = start
         self._trials = trials = yield [self._moved(point, start)]
         cells = np.arange(start, stop - width / 10, width)[: _MOST_RANGES * self._cells]
-        # A plain series' variances are quick to follow, so its cells can share a solve.
         step = 1 if self._scale is None else _TOGETHER
         for lefts in np.split(cells, range(step, len(cells), step)) if len(cells) else ():
             best = max(each.score for each in trials)
@@ -180,58 +181,3 @@ class Scan:
 
     def _place(self, trial: Trial) -> float:
         return trial.point[self._length.column]
-
-
-def climb(
-    best: Trial,
-    column: int,
-    limits: tuple[float, float],
-    tolerance: float,
-    rival: Callable[[], float],
-    doubt: float,
-) -> Searcher[Trial]:
-    """Climb a plain series' peak by Newton's steps, and by cubics once it is bracketed.
-
-    This ends when less than ``tolerance`` is left to gain, or too little to reach the ``rival``. For
-    its first steps, a peak may prove better than it looks by ``doubt``.
-    """
-    beyond, boldness, stride = None, 1.0, 0.0
-    for step in range(_MOST_STEPS):
-        place, slope = best.point[column], best.gradient[column]
-        if beyond is None:
-            move = np.clip(boldness * slope / best.curvature, -_LONGEST_MOVE, _LONGEST_MOVE)
-            move = np.clip(place + move, *limits) - place
-            gain = slope * move / 2
-        else:
-            move, gain = _cubic_peak(best, beyond, column)
-        unsettled = best.optimistic_score - best.score
-        is_done = gain < tolerance and unsettled < 20 * tolerance
-        if (
-            is_done and stride
-        ):  # The slope was longer than it looked, so this may be a ripple on it.
-            move, stride = np.clip(place + stride, *limits) - place, 0.0
-        elif is_done or best.optimistic_score + 4 * gain + doubt * (step < 2) < rival():
-            break
-        point, stays = best.point.copy(), unsettled > 10 * max(gain, 2 * tolerance) and not is_done
-        point[column] += 0 if stays else move
-        (trial,) = yield [point]
-        turn = trial.gradient[column] / slope if slope else 0
-        if stays:
-            best, beyond = trial, beyond if turn > 0 else None
-        elif trial.score <= best.score:
-            beyond, stride = trial if move * slope > 0 else beyond, 0.0
-        elif turn < 0:
-            best, beyond, stride = trial, best, move * (boldness > 2)
-        else:
-            stride = move * (boldness > 2)
-            best, boldness = trial, boldness / max(1 - turn, 0.25)
-    return best
-
-
-def _cubic_peak(near: Trial, far: Trial, column: int) -> tuple[float, float]:
-    """Return the move to the peak of the cubic through two trials, and the gain there."""
-    width, shares = far.point[column] - near.point[column], np.linspace(0.04, 0.9, 44)
-    start, end = width * near.gradient[column], width * far.gradient[column]
-    rise = max(far.score - near.score, -1e30)
-    gains = shares * np.polyval([start + end - 2 * rise, 3 * rise - 2 * start - end, start], shares)
-    return width * shares[gains.argmax()], max(gains.max(), 0.02 * start)

@@ -3,7 +3,7 @@
 A search is a generator. It yields a list of points, and is sent a ``Trial`` of each.
 """
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -60,6 +60,11 @@ def run_together(
     return [results[k] for k in range(len(searches))]
 
 
+def best_of_each(trials: Iterable[Trial]) -> dict[int, Trial]:
+    """Return the best trial in each row."""
+    return {trial.row: trial for trial in sorted(trials, key=lambda trial: trial.score)}
+
+
 def layers(
     objective: Objective, requests: Sequence[Request | Trial]
 ) -> Iterator[tuple[np.ndarray, dict[int, int]]]:
@@ -76,7 +81,7 @@ def layers(
 
 def mackay_trials(objective: Objective, requests: Sequence[Request]) -> list[Trial]:
     """Evaluate any model, at one point for each of its series at a time."""
-    trials = {}
+    trials: dict[int, Trial] = {}
     for point, chosen in layers(objective, requests):
         step = mackay_update(objective, point)
         fields = step.point, step.restart, step.score, step.optimistic_score, step.gradient

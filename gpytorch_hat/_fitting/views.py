@@ -18,10 +18,11 @@ from .._kernels.periodic import PeriodicHatKernel
 from .._model_copy import private_copy
 from .._tensors import sorting
 from .._training_data import keep_rows
+from .newton import new_search
 from .objective import Objective
 from .progress import Progress
 from .search import LONG_SERIES, Search
-from .trials import Request, Trial
+from .trials import Request, Trial, best_of_each
 
 _FINE_KNOTS, _COARSE_KNOTS = 200, 168
 _VIEW_ROWS = 4096
@@ -55,7 +56,7 @@ def with_coarse_knots(model: ExactGP) -> ExactGP:
 
 
 class Views:
-    """Nominates peaks for ``whole``, whose lengthscales all belong to one kernel of inputs ``x``."""
+    """Nominates peaks for a search whose lengthscales belong to one kernel, of inputs ``x``."""
 
     def __init__(self, whole: Search, x: Tensor, progress: Progress) -> None:
         self._whole, self._progress = whole, progress
@@ -72,8 +73,8 @@ class Views:
             return None
         views = Views(whole, x, progress)
         try:
-            views._search(_VIEW_ROWS, 1)
-        except (RuntimeError, IndexError):  # A user's model may hold something for each row.
+            views._search(_VIEW_ROWS, 1).objective.values(whole.objective.best_point)
+        except (RuntimeError, IndexError, ValueError):  # It may hold something for each row.
             return None
         return views
 
@@ -88,20 +89,28 @@ class Views:
             window = _window(_VIEW_ROWS) * thinning / self._count if k < steps else np.inf
             longest = window ** (1 / self._columns) / 3
             search = self._search(_VIEW_ROWS, thinning)
-            if nominees:
-                peaks = self._new_peaks(search, (shortest, longest), nominees)
-            else:
-                peaks = search.scan((shortest, longest))
-                peaks = [peak for peak in peaks if not any(peak is each for each in search.longest)]
-                # The gaps between windows count against Brownian motion, so it always goes on.
-                nominees = self._brownian = _requests(_settled(search, _requests(search.longest)))
-                self._whole.widths = search.widths
-                self._whole.objective.best_point = search.objective.best_point
-            nominees = nominees + self._contest(search, peaks, thinning)
+            shares = shortest, longest
+            peaks = (
+                self._new_peaks(search, shares, nominees)
+                if k
+                else self._first_peaks(search, shares)
+            )
+            nominees = (nominees if k else self._brownian) + self._contest(search, peaks, thinning)
             shortest = longest / 3
             if not self._is_worth_thinning(nominees, shortest):
                 break
         return nominees
+
+    def _first_peaks(self, search: Search, shares: tuple[float, float]) -> list[Trial]:
+        """Scan the view that is not thinned."""
+        peaks = search.scan(shares)
+        self._whole.widths = search.widths
+        self._whole.objective.best_point = search.objective.best_point
+        if any(length.is_costly for length in search.lengthscales):
+            return peaks
+        # The gaps between windows count against Brownian motion, so it is always nominated.
+        self._brownian = _requests(_settled(search, _requests(search.longest)))
+        return [peak for peak in peaks if not any(peak is each for each in search.longest)]
 
     def _new_peaks(
         self, search: Search, shares: tuple[float, float], nominees: list[Request]
@@ -150,7 +159,7 @@ class Views:
         keep_rows(model, self._order[..., torch.as_tensor(places, device=self._order.device)])
         objective = Objective(model, self._progress.count)
         objective.best_point = whole.objective.best_point
-        return Search(objective, whole.lengthscales)
+        return new_search(objective, whole.lengthscales)
 
 
 def _window(rows: int) -> int:
@@ -194,6 +203,6 @@ def _requests(trials: Iterable[Trial]) -> list[Request]:
 
 def _best_scores(search: Search, trials: Sequence[Trial]) -> np.ndarray:
     scores = np.full(search.objective.coordinates.rows, -np.inf)
-    for trial in trials:
-        scores[trial.row] = max(scores[trial.row], trial.score)
+    for row, trial in best_of_each(trials).items():
+        scores[row] = trial.score
     return scores

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from .._solvers.choose import FEW_QUERIES, is_small
+from .._solvers.choose import BORDER_QUERIES, FEW_QUERIES, is_small
 from .._solvers.covariance import Covariance
 from .._solvers.factor import Queries, explained_variance
 from .._tensors import block_size, broadcast, fold
@@ -40,21 +40,37 @@ class PosteriorLinearOperator(ExactLinearOperator):
         ):
             parts = (this[start : start + step] for start in range(0, this.size(0), step))
             return torch.cat([part.to_dense() for part in parts]).to(self.dtype).expand(self.shape)
-        matrix = this._in_blocks(PosteriorLinearOperator._covariance_columns)
+        with torch.no_grad():
+            known = this._covariance_by_factor()
+        matrix = this._in_blocks(PosteriorLinearOperator._covariance_columns, known)
         if self.prior.is_symmetric:
             matrix = (matrix + matrix.mT) / 2
         return matrix.to(self.dtype).expand(self.shape)
+
+    def _covariance_by_factor(self) -> Tensor | None:
+        """Ask the factor, if there are enough queries and they have its batch. No gradient."""
+        train = self.train.compact()
+        is_suitable = self._has_many_queries() and self.size(-1) in BORDER_QUERIES
+        if not is_suitable or self.term is not None or self.batch_shape != train.batch_shape:
+            return None
+        factor, points = train.system().factor, _describe_queries(self.prior, train.prior, True)
+        return (
+            factor.selected_covariance(points) if points and factor.can_invert_selectively else None
+        )
 
     def _covariance_columns(self, columns: slice) -> Tensor:
         block = self._part(slice(None), columns)
         solved = self.train.system().solve(block.mT.cross().to_dense().mT)
         return block.prior.to_dense() - self.cross().product(solved)
 
-    def _in_blocks(self, method: Callable[..., Tensor]) -> Tensor:
-        """Join the results for all blocks of columns, holding one block's graph at a time."""
-        if len(list(self._blocks())) == 1:
+    def _in_blocks(self, method: Callable[..., Tensor], known: Tensor | None) -> Tensor:
+        """Join the results for all blocks of columns, holding one block's graph at a time.
+
+        If the result is ``known``, they are computed only for a gradient.
+        """
+        if known is None and len(list(self._blocks())) == 1:
             return method(self, slice(None))
-        return _Recomputed.apply(method, None, self.representation_tree(), *self.representation())
+        return _Recomputed.apply(method, known, self.representation_tree(), *self.representation())
 
     def cross(self) -> KernelOperator:
         """Return the prior covariance between the rows and the training inputs."""
@@ -87,14 +103,10 @@ class PosteriorLinearOperator(ExactLinearOperator):
         return torch.cat(pieces).contiguous().to(self.dtype)
 
     def _diagonal(self) -> Tensor:
-        this, by_solves = self.compact(), PosteriorLinearOperator._variance_by_solves
-        if this._has_many_queries():
-            with torch.no_grad():
-                known = this._variance_by_factor()
-            tree, tensors = this.representation_tree(), this.representation()
-            variance = _Recomputed.apply(by_solves, known, tree, *tensors)
-        else:
-            variance = this._in_blocks(by_solves)
+        this = self.compact()
+        with torch.no_grad():
+            known = this._variance_by_factor() if this._has_many_queries() else None
+        variance = this._in_blocks(PosteriorLinearOperator._variance_by_solves, known)
         return variance.to(self.dtype).expand(self.shape[:-1])
 
     def _has_many_queries(self) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,8 +15,9 @@ from .._elimination.simd import LANES
 from .._errors import require_memory
 from . import band_routines
 from .band_routines import Band, Ring, find_windows, lay_out
-from .covariance import Covariance
+from .covariance import Covariance, Features
 from .factor import Factor, Gradients
+from .graph_variance import posterior_covariance
 
 
 class BandLimits(NamedTuple):
@@ -31,7 +33,8 @@ class HatBandFactor(Factor):
 
     name = "band"
 
-    def __init__(self, bands: list[Band], widest: int) -> None:
+    def __init__(self, covariance: Covariance, bands: list[Band], widest: int) -> None:
+        self._covariance = covariance
         self._bands, self._widest, self.size = bands, widest, len(bands[0].reach)
         self.logdet = torch.stack([-torch.from_numpy(each.inverse).log().sum() for each in bands])
 
@@ -49,7 +52,8 @@ class HatBandFactor(Factor):
         )
         if None in found:
             return None
-        return HatBandFactor([band for band, _ in found], max(widest for _, widest in found))
+        bands, widths = zip(*found, strict=True)
+        return HatBandFactor(covariance, list(bands), max(widths))
 
     def solve(self, rhs: Tensor) -> Tensor:
         return solve_bands(self._bands, rhs)
@@ -91,13 +95,18 @@ class HatBandFactor(Factor):
         def invert(band: Band, queries: Floats, out: Floats) -> None:
             wider = band.reach.copy()
             band_routines.widen(band, queries, wider)
-            ring = new_ring(self.size, 3 * self._widest)
+            ring = new_ring(self.size, int((wider - np.arange(self.size)).max()))
             band_routines.hat_variances(band, wider, queries, ring, np.zeros(ring.wrap), out)
 
         queries = points.terms[0].x.contiguous().numpy()
         out = np.empty(queries.shape)
         each_member(invert, self._bands, queries, out)
         return torch.from_numpy(out)
+
+    def selected_covariance(self, points: Covariance) -> Tensor:
+        observed, x = self._covariance, points.terms[0].x
+        observed = replace(observed, features=Features.none(observed.terms[0].x))
+        return posterior_covariance(observed, x, Features.none(x))
 
 
 def member_weights(logdet_weight: Tensor | None, members: int) -> list[float]:

@@ -27,10 +27,12 @@ from .woodbury import WoodburyFactor
 DENSE_LIMIT = 300
 # Up to this many queries a series, a solve for each beats a selected inversion.
 FEW_QUERIES = 8
+# The points whose covariance comes quicker from one more factorisation than from a solve for each.
+BORDER_QUERIES = range(32, 1500)
 # The share of the observations beyond which features cost more than a dense factor.
 _LARGEST_RANK = 0.5
 # The observations in a hat, as a root mean square and at most, up to which a band beats the graph.
-_BAND_TYPICAL_WIDTH, _BAND_WIDEST = 36, 500
+_BAND_TYPICAL_WIDTH, _BAND_WIDEST = 36, 1000
 # The graph's pivots lose no digits. The others' do, and must keep this share of the variance.
 _LEAST_PIVOT = 1e-5
 # The same two widths for other compact terms, up to which a band beats blocks.
@@ -255,6 +257,18 @@ class SortedFactor(Factor):
     def selected_variances(self, points: Covariance, term: int | None) -> Tensor:
         points, order = self._sort(points, _order_of_points)
         return self._batched(from_order(self._inner.selected_variances(points, term), order))
+
+    def selected_covariance(self, points: Covariance) -> Tensor | None:
+        points, order = self._sort(points, _order_of_points)
+        found = self._inner.selected_covariance(points)
+        return (
+            None if found is None else self._batched(from_order(from_order(found, order).mT, order))
+        )
+
+    @property
+    def weight_covariance(self) -> Tensor | None:
+        found = self._inner.weight_covariance
+        return None if found is None else self._batched(found)
 
     def _sort(
         self, covariance: Covariance, find_order: Callable[[Covariance], Tensor | None]

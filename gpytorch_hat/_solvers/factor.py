@@ -83,6 +83,15 @@ class Factor(ABC):
         """Return all posterior variances from one pass, which finds a few entries of ``C^-1``."""
         raise NotImplementedError
 
+    def selected_covariance(self, points: Covariance) -> Tensor | None:
+        """Return the points' posterior covariance from one pass too, if this solver can."""
+        return None
+
+    @property
+    def weight_covariance(self) -> Tensor | None:
+        """The posterior covariance of the features' weights, if this solver keeps them apart."""
+        return None
+
 
 def log_determinant(pivots: Tensor, diagonal: Tensor) -> Tensor:
     """Sum the logarithms of a matrix's pivots; the sum is NaN if one is lost in rounding."""

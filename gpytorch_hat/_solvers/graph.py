@@ -13,7 +13,7 @@ from .._tensors import chunk_size
 from .brownian_edges import border_edges, indices, lay_out_terms, window_shape
 from .covariance import Covariance, Features
 from .factor import Factor, Gradients
-from .graph_variance import are_variances_accurate, posterior_variances
+from .graph_variance import are_variances_accurate, posterior_covariance, posterior_variances
 from .woodbury import WeightPosterior, feature_gradients
 
 
@@ -26,6 +26,7 @@ class GraphFactor(Factor):
 
     name = "graph"
     solves_per_inversion = 32  # Its variances come from another, larger graph.
+    _by_term: tuple[Tensor, list[Tensor]] | None = None
 
     def __init__(self, covariance: Covariance) -> None:
         assert covariance.noise is not None
@@ -101,11 +102,32 @@ class GraphFactor(Factor):
         return are_variances_accurate(self._covariance.terms, self._features, self._noise)
 
     def selected_variances(self, points: Covariance, term: int | None) -> Tensor:
+        features = self._with_posterior(points)
+        if not points.terms:
+            return features.variances(features.covariance)
+        x = points.terms[0].x
+        if term is None:
+            return posterior_variances(self._covariance, x, features)[-1]
+        # One pass gives every term, and the others are usually wanted next.
+        if self._by_term is None or not torch.equal(self._by_term[0], x):
+            self._by_term = x.clone(), posterior_variances(self._covariance, x, features)
+        return self._by_term[1][term]
+
+    def selected_covariance(self, points: Covariance) -> Tensor | None:
+        if not points.terms:
+            return None
+        return posterior_covariance(
+            self._covariance, points.terms[0].x, self._with_posterior(points)
+        )
+
+    @property
+    def weight_covariance(self) -> Tensor:
+        return self._weights.covariance
+
+    def _with_posterior(self, points: Covariance) -> Features:
+        """Return the points' features, with the posterior covariance of their weights."""
         features, own = points.features, self._features
         if features is None:  # One term was asked for, or there are no features.
             zeros = own.values.new_zeros(*points.terms[0].x.shape, own.width)
             features = Features(zeros.long(), zeros, own.covariance)
-        features = replace(features, covariance=self._weights.covariance)
-        if not points.terms:
-            return features.variances(features.covariance)
-        return posterior_variances(self._covariance, points.terms[0].x, features, term)
+        return replace(features, covariance=self._weights.covariance)

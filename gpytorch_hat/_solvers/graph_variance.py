@@ -1,4 +1,4 @@
-"""Posterior variances at many points at once, as resistances in the precision graph.
+"""Posterior variances and covariances at many points at once, from the precision graph.
 
 An observation sees the sum of one chord of each Brownian motion, and the features. It adds the
 square of that sum, times its precision, which is one over its noise. A query is an observation
@@ -48,92 +48,115 @@ def are_variances_accurate(terms: Sequence[Any], features: Features, noise: Tens
     )
 
 
-def posterior_variances(
-    observed: Covariance, x: Tensor, features: Features, term: int | None
-) -> Tensor:
-    """Return the variance of the sum, or of one ``term``, at sorted queries ``x``.
+def posterior_variances(observed: Covariance, x: Tensor, features: Features) -> list[Tensor]:
+    """Return the variance of each term at sorted queries ``x``, and last that of the sum.
 
     ``features`` are those of the queries, and carry the weights' posterior covariance.
     """
-    out = features.variances(features.covariance) if term is None else torch.zeros_like(x)
-    inputs, own, noise = observed.terms[0].x.contiguous(), observed.features, observed.noise
-    assert own is not None
-    assert noise is not None
-    # Queries may lie off the knots, and so have more features in a row.
-    wider = own.columns[..., -1:].expand(-1, -1, features.width - own.width)
-    columns, values = torch.cat([own.columns, wider], -1), torch.cat([own.values, 0 * wider], -1)
-    passes = math.ceil(x.size(1) / max(_LEAST_PASS, inputs.size(1)))
+    out = [torch.zeros_like(x) for _ in observed.terms] + [features.variances(features.covariance)]
+    passes = math.ceil(x.size(1) / max(_LEAST_PASS, observed.terms[0].x.size(1)))
     for first in range(passes):
         chosen = slice(None), slice(first, None, passes)
-        points = x[chosen].contiguous()
-        asked = torch.searchsorted(inputs, points) + indices(points)
-        seen = torch.searchsorted(points, inputs, right=True) + indices(inputs)
-        merged = _merge(inputs, seen, points, asked)
-        joint = Features(
-            _merge(columns, seen, features.columns[chosen], asked),
-            _merge(values, seen, features.values[chosen], asked),
-            features.covariance,
-        )
-        terms = [replace(each, x=merged) for each in observed.terms]
-        noises = _merge(noise, seen, torch.full_like(points, torch.inf), asked)
-        out[chosen] += _variances_at_inputs(terms, joint, noises, term).gather(1, asked)
+        some = replace(features, columns=features.columns[chosen], values=features.values[chosen])
+        for total, part in zip(
+            out, _PrecisionGraph(observed, x[chosen], some).variances(), strict=True
+        ):
+            total[chosen] += part
     return out
 
 
-def _merge(first: Tensor, first_at: Tensor, second: Tensor, second_at: Tensor) -> Tensor:
-    out = first.new_empty(len(first), first.size(1) + second.size(1), *first.shape[2:])
-    for values, at in ((first, first_at), (second, second_at)):
-        out.scatter_(1, whole_rows(at, values), values)
-    return out
+def posterior_covariance(observed: Covariance, x: Tensor, features: Features) -> Tensor:
+    """Likewise return the covariance of the sum, for up to a few thousand queries."""
+    return _PrecisionGraph(observed, x, features).covariance()
 
 
-def _variances_at_inputs(
-    described: Sequence[Any], features: Features, noise: Tensor, only: int | None
-) -> Tensor:
-    """Return the variance at every input, less that of the features alone."""
-    terms, k = lay_out_terms(described), indices(noise)
-    # Variances are taken in a unit near the terms' own, so that a short circuit is one.
-    unit = torch.stack([term.scale for term in described], 1).amax(1, keepdim=True)
-    precision = _conductance(noise, unit)
+class _PrecisionGraph:
+    """The observations and some queries, merged in order."""
 
-    chords: list[Pair] = []
-    steps, nodes = [], 0
-    for term in terms:
-        path, chord = term.path(), [end.expand_as(precision) for end in term.chord]
-        if not noise.is_cpu:
-            path, chord = _merge_ties(term, path, chord)
-        weight = _conductance(path.weight, unit)
-        steps.append(Edges(path.head + nodes, path.tail + nodes, weight, path.event))
-        chords.append((chord[0] + nodes, chord[1] + nodes))
-        nodes += term.node_count
-    loads = replace(features, values=features.values * precision.unsqueeze(-1))
-    squares = [Edges(*chord, precision, k) for chord in chords]
-    crossings = [_crossing(a, b, precision) for a, b in itertools.combinations(chords, 2)]
-    borders = [border_edges(loads, chord, nodes - 1) for chord in chords if features.rank]
-    parts = [*squares, *crossings, *borders, *steps]
-    if len(terms) > 1:  # Only differences of a motion count, so one edge may tie it to the first.
-        count = (precision > 0).cumsum(1)
-        middle = torch.searchsorted(count, count[:, -1:] // 2 + 1)
-        ends = torch.cat([chord[1].gather(1, middle) for chord in chords], 1)
-        parts.append(
-            Edges(ends[:, :1], ends[:, 1:], torch.ones_like(precision[:, 1 : len(terms)]), middle)
+    def __init__(self, observed: Covariance, x: Tensor, features: Features) -> None:
+        inputs, own, noise = observed.terms[0].x.contiguous(), observed.features, observed.noise
+        assert own is not None
+        assert noise is not None
+        self._asked = torch.searchsorted(inputs, x.contiguous()) + indices(x)
+        self._seen = torch.searchsorted(x.contiguous(), inputs, right=True) + indices(inputs)
+        # Queries may lie off the knots, and so have more features in a row.
+        wider = own.columns[..., -1:].expand(-1, -1, features.width - own.width)
+        columns = self._merge(torch.cat([own.columns, wider], -1), features.columns)
+        values = self._merge(torch.cat([own.values, 0 * wider], -1), features.values)
+        self._features, self._joint = features, Features(columns, values, features.covariance)
+        merged = self._merge(inputs, x)
+        # Variances are taken in a unit near the terms' own, so that a short circuit is one.
+        self._unit = torch.stack([term.scale for term in observed.terms], 1).amax(1, keepdim=True)
+        precision = _conductance(self._merge(noise, torch.full_like(x, torch.inf)), self._unit)
+        self._lay_out(lay_out_terms([replace(t, x=merged) for t in observed.terms]), precision)
+
+    def _merge(self, seen: Tensor, asked: Tensor) -> Tensor:
+        out = seen.new_empty(len(seen), seen.size(1) + asked.size(1), *seen.shape[2:])
+        for values, at in ((seen, self._seen), (asked, self._asked)):
+            out.scatter_(1, whole_rows(at, values), values)
+        return out
+
+    def _lay_out(self, terms: list[HatEdges | WienerEdges], precision: Tensor) -> None:
+        """List the edges: each chord's square, the crossings, the borders, and then the others."""
+        chords: list[Pair] = []
+        steps, nodes = [], 0
+        for term in terms:
+            path, chord = term.path(), [end.expand_as(precision) for end in term.chord]
+            if not precision.is_cpu:
+                path, chord = _merge_ties(term, path, chord)
+            weight = _conductance(path.weight, self._unit)
+            steps.append(Edges(path.head + nodes, path.tail + nodes, weight, path.event))
+            chords.append((chord[0] + nodes, chord[1] + nodes))
+            nodes += term.node_count
+        loads = replace(self._joint, values=self._joint.values * precision.unsqueeze(-1))
+        self._chords, self._ground, self._window = chords, nodes - 1, window_shape(terms, precision)
+        self._parts = [Edges(*chord, precision, indices(precision)) for chord in chords]
+        self._parts += [_crossing(a, b, precision) for a, b in itertools.combinations(chords, 2)]
+        self._parts += [border_edges(loads, chord, nodes - 1) for chord in chords if loads.rank]
+        self._parts += steps
+        if (
+            len(terms) > 1
+        ):  # Only differences of a motion count, so an edge may tie it to the first.
+            count = (precision > 0).cumsum(1)
+            middle = torch.searchsorted(count, count[:, -1:] // 2 + 1)
+            ends = torch.cat([chord[1].gather(1, middle) for chord in chords], 1)
+            ones = torch.ones_like(precision[:, 1 : len(terms)])
+            self._parts.append(Edges(ends[:, :1], ends[:, 1:], ones, middle))
+
+    def variances(self) -> list[Tensor]:
+        """Return each term's variance at the queries, and the sum's less that of the features."""
+        features, count = self._joint, len(self._chords)
+        laplacian = eliminate_graph(
+            assemble(self._parts, *self._window, self._ground, features.rank)
         )
+        resistances = laplacian.resistances(-features.covariance / self._unit[..., None])
+        found = iter(split(resistances, self._parts))
+        alone = [next(found) for _ in range(count)]
+        total = sum(alone[1:], alone[0])
+        for block in itertools.islice(found, math.comb(count, 2)):
+            total = total + block[:, 0, 1] + block[:, 1, 0] - block[:, 0, 0] - block[:, 1, 1]
+        for block in itertools.islice(found, count if features.rank else 0):
+            total = total + ((block[:, 0] - block[:, 1]) * features.values).sum(-1)
+        return [self._unit * each.gather(1, self._asked) for each in (*alone, total)]
 
-    graph = assemble(parts, *window_shape(terms, noise), nodes - 1, features.rank)
-    found = iter(
-        split(eliminate_graph(graph).resistances(-features.covariance / unit[..., None]), parts)
-    )
-    alone = [next(found) for _ in squares]
-    if only is not None:
-        return unit * alone[only]
-    total = sum(alone[1:], alone[0])
-    for _ in crossings:
-        block = next(found)
-        total = total + block[:, 0, 1] + block[:, 1, 0] - block[:, 0, 0] - block[:, 1, 1]
-    for _ in borders:
-        block = next(found)
-        total = total + ((block[:, 0] - block[:, 1]) * features.values).sum(-1)
-    return unit * total
+    def covariance(self) -> Tensor:
+        """Make each query a border node, so that the factorisation alone gives their covariance."""
+        asked, own, rank = self._asked, self._features, self._features.rank
+        columns = (rank + indices(asked)).expand_as(asked).unsqueeze(-1)
+        queries, parts = (
+            replace(own, columns=columns, values=own.values.new_ones(columns.shape)),
+            [],
+        )
+        for head, tail in self._chords:
+            chord = head.gather(1, asked), tail.gather(1, asked)
+            parts.append(
+                border_edges(queries, chord, self._ground)._replace(event=asked[:, None, :, None])
+            )
+        graph = assemble(self._parts + parts, *self._window, self._ground, rank + asked.size(1))
+        gram = eliminate_graph(graph).gram[:, rank:]
+        # What the terms cannot predict of each query's features.
+        remainder = (-gram[..., :rank]).scatter_add_(-1, own.columns, own.values)
+        return self._unit[..., None] * gram[..., rank:] + remainder @ own.covariance @ remainder.mT
 
 
 def _conductance(variance: Tensor, unit: Tensor) -> Tensor:

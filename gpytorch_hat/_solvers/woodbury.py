@@ -115,6 +115,10 @@ class WoodburyFactor(Factor):
     def can_invert_selectively(self) -> bool:
         return self._inner.can_invert_selectively
 
+    @property
+    def weight_covariance(self) -> Tensor:
+        return self._weights.covariance
+
     def selected_variances(self, points: Covariance, term: int | None) -> Tensor:
         """Add ``g^T A g``, where ``g`` is what the terms cannot predict of a point's features."""
         rows = self._terms if term is None else self._terms[term : term + 1]

@@ -61,7 +61,8 @@ class Traffic(TorchDispatchMode):
 
     def reset(self):
         self.waits, self.launches, self.to_host = 0, 0, []
-        self.idle, self._drained = 0.0, None  # From the end of each wait to the next launch.
+        # The host's own time from each wait to the next launch, while a card has nothing to do.
+        self.idle, self._drained = 0.0, None
 
     def __enter__(self):
         self._reads.__enter__()
@@ -72,7 +73,15 @@ class Traffic(TorchDispatchMode):
         self._reads.__exit__(*error)
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
+        if self._drained:
+            self.idle += time.perf_counter() - self._drained
+        waits, launches = self.waits, self.launches
+        out = self._run(function, args, kwargs or {})
+        is_drained = self.waits > waits or (self._drained and self.launches == launches)
+        self._drained = time.perf_counter() if is_drained else None
+        return out
+
+    def _run(self, function, args, kwargs):
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
         remote = [tensor for tensor in tensors if isinstance(tensor, Remote)]
         target = kwargs.get("device") or (device() if remote else CPU)
@@ -90,11 +99,8 @@ class Traffic(TorchDispatchMode):
         if function.overloadpacket in SCANS:
             length, columns = args[0].size(args[1]), args[0].shape[args[1] % args[0].dim() + 1 :]
             assert length < 1000 or not columns, f"{function} would take one thread a column"
-        launches = not function.is_view and function.overloadpacket not in FREE
-        waits = target == CPU or _waits(function, tensors, kwargs)
-        self.launches, self.waits = self.launches + launches, self.waits + waits
-        if launches and self._drained:
-            self.idle, self._drained = self.idle + time.perf_counter() - self._drained, None
+        self.launches += not function.is_view and function.overloadpacket not in FREE
+        self.waits += target == CPU or _waits(function, tensors, kwargs)
         if target == CPU:
             self.to_host.append((remote[0].dtype, remote[0].numel()))
 
@@ -108,10 +114,8 @@ class Traffic(TorchDispatchMode):
             )
 
         out = function(*tree_map(unwrap, args), **tree_map(unwrap, kwargs))
-        out = out.clone() if target == CPU else out
-        self._drained = time.perf_counter() if waits else self._drained
         if target == CPU:
-            return out
+            return out.clone()
         if not self._has_float64 and getattr(out, "dtype", None) == torch.float64:
             raise TypeError("This device does not support float64.")
         out = tree_map(lambda leaf: Remote(leaf) if torch.is_tensor(leaf) else leaf, out)

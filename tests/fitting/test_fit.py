@@ -13,6 +13,7 @@ from helpers import (
     Twin,
     assert_close,
     dense_hat,
+    failing_after,
     layout,
     make,
     wave,
@@ -191,16 +192,25 @@ def test_an_interrupted_fit_keeps_its_best_state(error):
     class Failing(Tutorial):
         def forward(self, x):
             if torch.is_grad_enabled():
-                if len(values) >= 40 and values[-1] < max(values) - 1:
+                if len(values) >= 20 and values[-1] < max(values) - 1:
                     raise error
                 values.append(Twin(self).log_likelihood().item())
             return super().forward(x)
 
-    model = Failing(x, wave(x))
+    model = Failing(x, wave(x), likelihood=FixedNoiseGaussianLikelihood(0.1 + 0 * x))
     with pytest.raises(error):
         fit(model)
     assert max(values) > values[-1]
     assert Twin(model).log_likelihood().item() == pytest.approx(max(values))
+
+
+def test_an_interrupted_plain_series_keeps_its_best_state():
+    x = layout("grid", 60)
+    y = wave(x)
+    model = Tutorial(x, y)
+    with failing_after(10, KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        fit(model)
+    assert Twin(model).log_likelihood() > fit(Tutorial(x, y)).log_likelihood - 5
 
 
 def test_the_monitor_can_stop_a_fit():

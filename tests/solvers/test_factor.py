@@ -55,7 +55,7 @@ def describe(kinds, x, length):
         if kind == "hat":
             return HatTerm(x, length * positive(), positive())
         if kind == "wiener":
-            return WienerTerm(x, x.mean(-1), positive() / n)
+            return WienerTerm(x, x.mean(-1) + 0.0137, positive() / n)
         inputs = torch.stack([x, 9 * positive(n) - x] if kind == "plane" else [x], -1)
         lengths = length * positive(1, inputs.size(-1))
         groups = tuple((k,) for k in range(inputs.size(-1)))
@@ -140,6 +140,15 @@ def test_a_factor_equals_the_dense_matrix(name, kinds, shape, n, members, log_le
     assert_close(factor.variances(queries), posterior)
     if name != "dense":
         assert_close(factor.selected_variances(points, None), posterior)
+    if (found := factor.selected_covariance(points)) is not None or (name, kinds) == (
+        "band",
+        "hat",
+    ):
+        assert_close(found, whole[:, n:, n:] - cross.mT @ inverse @ cross)
+    if (found := factor.weight_covariance) is not None and prior.features:
+        features = prior.features
+        shared = features.expand(features.covariance)
+        assert_close(found, features.covariance - shared.mT @ inverse @ shared)
 
 
 @pytest.mark.parametrize("lengthscale", [3.0003, 80.008])
