@@ -24,6 +24,7 @@ _Result = TypeVar("_Result")
 # Numba does not, and without Numba's runtime (`_nrt`) a call counts no references.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 
+_TASKS_PER_THREAD = 4
 _WORTH_THREADS = (
     60_000  # Entries in a batch, below which starting threads costs more than it saves.
 )
@@ -57,8 +58,14 @@ def in_threads(function: Callable[..., _Result], threads: int, *arguments: Any) 
     """Map a function that spends its time in routines over sequences of arguments."""
     if min(threads, len(arguments[0])) <= 1:
         return list(map(function, *arguments))
+    calls = list(zip(*arguments, strict=True))
+    step = max(1, len(calls) // (_TASKS_PER_THREAD * threads))
+
+    def run(first: int) -> list[_Result]:
+        return [function(*call) for call in calls[first : first + step]]
+
     with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(function, *arguments))
+        return [each for task in pool.map(run, range(0, len(calls), step)) for each in task]
 
 
 def each_member(function: Callable[..., _Result], *arguments: Any) -> list[_Result]:
