@@ -140,6 +140,12 @@ def seconds(function, budget=2.0, least=3):
     return statistics.median(times[1:])
 
 
+def compile_solvers():
+    """Small problems would otherwise do without compiled code, in a new installation."""
+    for b in (3, 300):
+        training_step(Tutorial(*series(20_000, "grid"), None, b))()
+
+
 def header(*names):
     row(*names)
     row(*["---"] * len(names))

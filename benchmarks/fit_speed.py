@@ -60,9 +60,9 @@ def simulated(options):
 
 
 def work(models):
-    """Print a line for each fit, after one that loads the compiled solvers."""
-    fit(HatGP(*draw(20_000, "random", 100)), "lbfgs", progress=False)
-    fit(HatGP(*draw(1000, "grid", 3.3)), progress=False)
+    """Print a line for each fit, after two that load the compiled solvers."""
+    for b in (3.3, 100):
+        fit(HatGP(*draw(20_000, "grid", b)), progress=False)
     for name, model in models:
         started = time.perf_counter()
         value = fit(model, progress=False).log_likelihood

@@ -8,7 +8,7 @@ import time
 
 import matplotlib.pyplot as plt
 import torch
-from common import Tutorial, header, row, seconds, series, training_step
+from common import Tutorial, compile_solvers, header, row, seconds, series, training_step
 
 import gpytorch_hat as hat
 from gpytorch_hat import plot
@@ -108,6 +108,7 @@ if __name__ == "__main__":
     parser.add_argument("--b", type=float, default=30, help="points in a lengthscale")
     parser.add_argument("--layout", default="random", help="random, grid, bursty or log")
     options = parser.parse_args()
+    compile_solvers()
     for name in options.tables:
         tables[name](options)
         print()

@@ -4,7 +4,17 @@ import argparse
 
 import numpy as np
 import torch
-from common import Tutorial, header, in_new_process, row, seconds, series, tapered, training_step
+from common import (
+    Tutorial,
+    compile_solvers,
+    header,
+    in_new_process,
+    row,
+    seconds,
+    series,
+    tapered,
+    training_step,
+)
 from gpytorch.kernels import IndexKernel, PiecewisePolynomialKernel
 from scipy.linalg import cho_solve_banded, cholesky_banded
 from threadpoolctl import threadpool_limits
@@ -82,6 +92,7 @@ if __name__ == "__main__":
     tables = {function.__name__: function for function in (stock, banded, scaling, detectors)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", default=list(tables), help=", ".join(tables))
+    compile_solvers()
     for name in parser.parse_args().tables:
         tables[name]()
         print()

@@ -6,7 +6,16 @@ from functools import partial
 import matplotlib.pyplot as plt
 import numpy as np
 import torch
-from common import Tutorial, header, in_new_process, row, seconds, series, training_step
+from common import (
+    Tutorial,
+    compile_solvers,
+    header,
+    in_new_process,
+    row,
+    seconds,
+    series,
+    training_step,
+)
 from gpytorch.kernels import PiecewisePolynomialKernel
 from rivals import celerite_likelihood, rival_times
 
@@ -110,6 +119,7 @@ if __name__ == "__main__":
     tables = {f.__name__: f for f in (small, rivals, lengthscales, scaling, monitor)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", default=list(tables), help=", ".join(tables))
+    compile_solvers()
     for name in parser.parse_args().tables:
         tables[name]()
         print()

@@ -26,3 +26,9 @@ def no_dense(monkeypatch):
     monkeypatch.setattr("torch.linalg.cholesky_ex", small_cholesky)
     monkeypatch.setattr("linear_operator.utils.linear_cg", refuse)
     monkeypatch.setattr("linear_operator.utils.lanczos.lanczos_tridiag", refuse)
+
+
+@pytest.fixture(autouse=True)
+def compile_at_once(monkeypatch):
+    """Otherwise a test's solver would depend on what earlier runs have left in the cache."""
+    monkeypatch.setattr("gpytorch_hat._elimination.compiling._PATIENCE", -1)

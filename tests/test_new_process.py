@@ -43,12 +43,32 @@ import os, sys, torch
 sys.path.insert(0, {str(tmp_path)!r})
 os.environ.update(XDG_CACHE_HOME=os.devnull, HOME=os.devnull, NUMBA_CACHE_DIR="")
 from gpytorch_hat import HatGP
-x = torch.arange(400.0)
-print(HatGP(x, x).eval()([200.2]).mean.round().item())
+x = torch.arange(20_000.0)
+print(HatGP(x, x).eval()([10_000.2]).mean.round().item())
 from gpytorch_hat._solvers import band_routines as band
-print(band.__file__.startswith(sys.path[0]), band.solve.stats.cache_path)
+print(band.__file__.startswith(sys.path[0]), band.forward.stats.cache_path)
 """)
-    assert output == "200.0\nTrue None\n"
+    assert output == "10000.0\nTrue None\n"
+
+
+@pytest.mark.slow
+def test_small_problems_do_without_the_compiler_until_it_would_have_paid(tmp_path):
+    output = run(f"""
+import os, pathlib, torch
+os.environ["NUMBA_CACHE_DIR"] = {str(tmp_path)!r}
+from helpers import assert_matches_twin, layout, make, wave
+from gpytorch_hat import HatGP, fit, solver
+
+x = layout("random", 2000)
+y = wave(x)
+for length in (9.0137, 400.137):
+    assert_matches_twin(make(x[:500], y[:500], length), x[:50] + 0.3)
+print(fit(HatGP(x, y)).deformation.status, list(pathlib.Path({str(tmp_path)!r}).rglob("*.nbi")))
+model = make(x, y, 9.0)
+names = [solver(model) for _ in range(400)]
+print(names[0], names[-1])
+""")
+    assert output == "ok []\nblock band\n"
 
 
 @pytest.mark.slow
@@ -57,8 +77,8 @@ def test_a_change_to_inlined_code_is_compiled_anew(package, tmp_path):
 import sys, torch
 sys.path.insert(0, {str(tmp_path)!r})
 from gpytorch_hat import HatKernel
-matrix = HatKernel().double()(torch.arange(400.0)).evaluate_kernel()
-print(matrix.add_jitter(1.0).solve(torch.ones(400))[200].item())
+matrix = HatKernel().double()(torch.arange(20_000.0)).evaluate_kernel()
+print(matrix.add_jitter(1.0).solve(torch.ones(20_000))[200].item())
 """
     before, source = float(run(code)), package / "_elimination" / "simd.py"
     source.write_text(source.read_text().replace("double(-0.0)", "double(0.5)"))

@@ -15,7 +15,7 @@ from .cpu_routines import (
     substitute_backward,
     substitute_forward,
 )
-from .graph import Graph
+from .graph import MEMORY_ADVICE, Graph
 from .jit import Floats, Ints, aligned, each_member
 from .plan import Plan, plan_elimination
 from .simd import LANES
@@ -40,8 +40,7 @@ class CpuLaplacian:
             sum(member.memory for member in self._members),
             weight.device,
             "The sparse factorisation",
-            "Its size grows with the second-longest lengthscale of a sum, and with the rank of "
-            "any features.",
+            MEMORY_ADVICE,
         )
         scale, gram = np.empty((len(plans), ground)), np.zeros((len(plans), border, border))
         each_member(_Member.factorize, self._members, weight.numpy(), scale, gram)

@@ -1,4 +1,7 @@
-"""The dense work on a GPU: fronts of one depth and similar size, in one batch of plain torch."""
+"""The dense work in plain torch: fronts of one depth and similar size, in one batch.
+
+This serves a GPU, and the CPU while compiled code is not worth waiting for.
+"""
 
 import math
 from typing import NamedTuple
@@ -6,9 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._errors import require_memory
 from .device_plan import DevicePlan, Group, Level
-from .graph import Graph
+from .graph import MEMORY_ADVICE, Graph
 
+_COPIES = 12  # Of the largest level, in the factor and its work.
 _MOST_ERROR = 1e-9  # Relative, in a front's Cholesky factor.
 
 
@@ -27,6 +32,8 @@ class DeviceLaplacian:
     def __init__(self, graph: Graph) -> None:
         self._plan, self._ground, self._shape = DevicePlan(graph), graph.ground, graph.weight.shape
         weight, members = graph.weight.detach().flatten(), len(graph.weight)
+        size = 8 * _COPIES * max(level.length for level in self._plan.levels)
+        require_memory(size, weight.device, "The sparse factorisation", MEMORY_ADVICE)
         logs = weight.new_zeros(self._plan.spare + 1)
         self._levels: list[list[_Block]] = []
         updates: list[tuple[Group, Tensor]] = []

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .dissection import dissect
+from .compiling import is_due
+from .dissection import cut_boxes, dissect
 from .graph import Graph
 from .jit import Ints, each_member
 
@@ -61,7 +62,7 @@ class DevicePlan:
         self._degree = self._degree.flatten()
         self._degree.index_add_(0, self._ends.flatten(), torch.ones_like(self._ends).flatten())
 
-        parent, self._leaf, depths = _cut_boxes(graph)
+        parent, self._leaf, depths = _forest(graph)
         self._parent = self._send(parent)
         # For each box: its front's start in its level, its side, its padded kept nodes, and the
         # start of its nodes in its level's list.
@@ -154,11 +155,13 @@ class DevicePlan:
         return torch.from_numpy(array).to(self._device)
 
 
-def _cut_boxes(graph: Graph) -> tuple[Ints, Tensor, Ints]:
+def _forest(graph: Graph) -> tuple[Ints, Tensor, Ints]:
     """Dissect each member; return each box's parent, each edge's leaf, and each box's depth."""
     order, window = line_up(graph.event, graph.reach)
+    is_compiled = is_due(cut_boxes, graph.reach)
     trees = each_member(
-        lambda each: dissect(each, graph.cut_size, _LEAF_EDGES), window.numpy(force=True)
+        lambda each: dissect(each, graph.cut_size, _LEAF_EDGES, is_compiled),
+        window.numpy(force=True),
     )
     parents, runs, first_box = [], [], 0
     for member, tree in enumerate(trees):

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .compiling import interpreted
 from .jit import Ints, routine, subroutine
 
 _LEFT, _ENTERED = 0, 1
@@ -40,7 +41,7 @@ def line_up(event: Ints, reach: Ints) -> tuple[Ints, Ints]:
     return order, window
 
 
-def dissect(window: Ints, cut_size: float, leaf_edges: int) -> Boxes:
+def dissect(window: Ints, cut_size: float, leaf_edges: int, is_compiled: bool = True) -> Boxes:
     """Split lined-up edges into boxes; a cut along the cylinder severs ``cut_size`` a ring."""
     count = len(window)
     # These sizes bound the worst case. Pages that stay untouched cost nothing.
@@ -48,7 +49,8 @@ def dissect(window: Ints, cut_size: float, leaf_edges: int) -> Boxes:
     tree = Boxes(parent, second, depth, np.empty((count, 3), np.int32))
     runs, spare = np.empty((2, count, 2), np.int32)
     pending = np.empty((count, 4), np.int32)
-    boxes, placed = _dissect(window, cut_size, leaf_edges, tree, runs, spare, pending)
+    cut = cut_boxes if is_compiled else interpreted(cut_boxes)
+    boxes, placed = cut(window, cut_size, leaf_edges, tree, runs, spare, pending)
     return Boxes(parent[:boxes].copy(), second[:boxes].copy(), depth[:boxes], tree.runs[:placed])
 
 
@@ -71,7 +73,7 @@ def _line_up(event: Ints, reach: Ints, cursor: Ints, order: Ints, window: Ints) 
 
 
 @routine
-def _dissect(
+def cut_boxes(
     window: Ints,
     cut_size: float,
     leaf_edges: int,
@@ -80,6 +82,7 @@ def _dissect(
     spare: Ints,
     pending: Ints,
 ) -> tuple[int, int]:
+    """Fill the tree; return how many boxes and runs it has."""
     # `runs` is a stack of (start, stop) pairs, and the current box is `runs[bottom:top]`.
     # `pending` holds the boxes below it as (bottom, parent, edge count, is a whole cylinder).
     parent, second, depth, leaf_runs = tree

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._errors import require_memory
 
+MEMORY_ADVICE = "Its size grows with a sum's second-longest lengthscale, and with any features."
 _BYTES_PER_EDGE = 200  # For the graph and the plan of its elimination.
 
 

@@ -4,7 +4,9 @@ from typing import Protocol
 
 from torch import Tensor
 
+from .compiling import is_due, note_delay
 from .cpu import CpuLaplacian
+from .cpu_routines import eliminate_fronts
 from .device import DeviceLaplacian
 from .graph import Graph
 
@@ -30,6 +32,15 @@ class Laplacian(Protocol):
         """
 
 
+def takes_routines(rows: Tensor) -> bool:
+    """Whether graphs of these ``(members, n)`` observations get compiled code, or plain torch."""
+    return rows.is_cpu and is_due(eliminate_fronts, rows)
+
+
 def eliminate_graph(graph: Graph) -> Laplacian:
     """Factorise where the weights are."""
-    return CpuLaplacian(graph) if graph.weight.is_cpu else DeviceLaplacian(graph)
+    if takes_routines(graph.reach):
+        return CpuLaplacian(graph)
+    if graph.reach.is_cpu:
+        note_delay(graph.reach, graph.head.size(1) / graph.reach.size(1) / 3 + graph.border / 50)
+    return DeviceLaplacian(graph)

@@ -46,16 +46,17 @@ class Lags:
         products = irfft(np.abs(rfft(steps, size)) ** 2, size)[: len(steps)]
         # Halfway between two lags: a whole multiple of a grid's spacing is often a deep trough.
         self._products = products[:-1] + products[1:]
+        padded = np.pad(self._products, 1, constant_values=np.inf)
+        is_trough = self._products <= np.minimum(padded[:-2], padded[2:])
+        self._troughs = np.where(is_trough, self._products, np.inf)
 
     def best(self, low: float, high: float) -> float:
         """Return the most promising log lengthscale from ``low`` to ``high``."""
         first, stop = (math.ceil(math.exp(end) / self.spacing - 0.5) for end in (low, high))
-        products = self._products[first:stop]
-        if not len(products):
+        products = (self._troughs if stop - first > 2 else self._products)[first:stop]
+        if not np.isfinite(products).any():
             return (low + high) / 2
         lag = first + int(products.argmin())
-        if len(products) > 2 and self._products[max(lag - 1, 0) : lag + 2].min() < products.min():
-            return (low + high) / 2  # There is no trough here, only a slope.
         return math.log((lag + 0.5) * self.spacing)
 
     def near_span(self, cells: int) -> list[float]:

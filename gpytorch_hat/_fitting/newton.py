@@ -32,6 +32,8 @@ def new_search(
 class NewtonSearch(Search):
     """All the peaks of all the series are climbed side by side."""
 
+    long_series = 50_000
+
     def __init__(
         self,
         series: PlainSeries,

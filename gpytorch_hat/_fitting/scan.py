@@ -103,7 +103,7 @@ class Scan:
             first = next(each for each in trials if each.score >= best - 1)
             if lefts[0] > max(affordable, self._place(first) + _LOOK_AHEAD):
                 return
-            places = (self._promising(a + 0.02 * width, min(a + width, stop)) for a in lefts)
+            places = (self._promising(a, min(a + width, stop)) for a in lefts)
             trials += yield [self._moved(trials[-1].restart, place) for place in places]
         if affordable >= high:
             trials += yield [self._moved(trials[-1].restart, high)]

@@ -14,7 +14,6 @@ from .trials import Request, Trial, layers, mackay_trials, run_together
 Method = Literal["scan", "lbfgs", "adam"]
 
 ADAM_STEPS = 200
-LONG_SERIES = 16_384  # Rows from which a series is scanned in views.
 _SHORT_SERIES = 1000  # Up to here, many peaks are within a few nats, and are cheap to try.
 _MIDDLING = 2500  # From here on, needles are many and narrow.
 _THOROUGH, _WIDE, _USUAL, _LEAST = Effort(32, 12), Effort(20, 20), Effort(14, 6), Effort(10, 4)
@@ -30,6 +29,7 @@ _SHORT_HAT, _SECOND_HAT_BUDGET = 32, 1.6e10
 class Search:
     """Searches an objective, which keeps the best point; ``on_step`` follows each local step."""
 
+    long_series = 16_000  # Rows from which a series is scanned in views.
     _scale_column: int | None = None  # That of the outputscale, if a scan should move it along.
 
     def __init__(
@@ -117,7 +117,7 @@ class Search:
     def _is_thorough(self) -> bool:
         """Whether the objective has all of a series that is long, but too short for views."""
         count = self.objective.targets.size(-1)
-        return count == self.lengthscales[0].size and _MIDDLING < count < LONG_SERIES
+        return count == self.lengthscales[0].size and _MIDDLING < count < self.long_series
 
     def _first_point(self) -> np.ndarray:
         objective, start = self.objective, self.objective.best_point.copy()
@@ -151,7 +151,7 @@ class Search:
     def _new_scan(self, length: Lengthscale, row: int) -> Scan:
         if len(self._columns) > 1:
             effort = _USUAL if length.lags else _LEAST
-        elif self.objective.targets.size(-1) >= LONG_SERIES:
+        elif self.objective.targets.size(-1) >= self.long_series:
             effort = _LEAST
         elif self._is_thorough:
             effort = _THOROUGH

@@ -21,7 +21,7 @@ from .._training_data import keep_rows
 from .newton import new_search
 from .objective import Objective
 from .progress import Progress
-from .search import LONG_SERIES, Search
+from .search import Search
 from .trials import Request, Trial, best_of_each
 
 _FINE_KNOTS, _COARSE_KNOTS = 200, 168
@@ -68,7 +68,7 @@ class Views:
     def of(whole: Search, progress: Progress) -> "Views | None":
         """Return None if there are too few rows, or the model cannot do with some of them."""
         x, model = whole.lengthscales[0].inputs, whole.objective.model
-        is_long = x.size(-2) == model.train_targets.size(-1) >= LONG_SERIES
+        is_long = x.size(-2) == model.train_targets.size(-1) >= whole.long_series
         if not is_long or any(length.inputs is not x for length in whole.lengthscales):
             return None
         views = Views(whole, x, progress)

@@ -1,7 +1,7 @@
 """The band solver, for one short hat on the CPU, where planning a dissection would cost most."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._elimination.jit import Floats, aligned, each_member
+from .._elimination.jit import Floats, Ints, aligned, each_member
 from .._elimination.simd import LANES
 from .._errors import require_memory
 from . import band_routines
@@ -35,7 +35,7 @@ class HatBandFactor(Factor):
 
     def __init__(self, covariance: Covariance, bands: list[Band], widest: int) -> None:
         self._covariance = covariance
-        self._bands, self._widest, self.size = bands, widest, len(bands[0].reach)
+        self.bands, self._widest, self.size = bands, widest, len(bands[0].reach)
         self.logdet = torch.stack([-torch.from_numpy(each.inverse).log().sum() for each in bands])
 
     @staticmethod
@@ -56,12 +56,12 @@ class HatBandFactor(Factor):
         return HatBandFactor(covariance, list(bands), max(widths))
 
     def solve(self, rhs: Tensor) -> Tensor:
-        return solve_bands(self._bands, rhs)
+        return solve_bands(self.bands, rhs)
 
     def gradients(
         self, logdet_weight: Tensor | None, left: Tensor, right: Tensor, needed: Collection[str]
     ) -> Gradients:
-        members, n = len(self._bands), self.size
+        members, n = len(self.bands), self.size
         by_noise = np.empty((members, n))
         by_x = np.zeros((members, n + LANES if "terms.0.x" in needed else 0))
 
@@ -72,7 +72,7 @@ class HatBandFactor(Factor):
         rows = pad_rows(left.mT.numpy()), pad_rows(right.mT.numpy())
         sums = each_member(
             differentiate,
-            self._bands,
+            self.bands,
             member_weights(logdet_weight, members),
             *rows,
             by_noise,
@@ -92,21 +92,28 @@ class HatBandFactor(Factor):
         return True
 
     def selected_variances(self, points: Covariance, term: int | None) -> Tensor:
-        def invert(band: Band, queries: Floats, out: Floats) -> None:
-            wider = band.reach.copy()
-            band_routines.widen(band, queries, wider)
-            ring = new_ring(self.size, int((wider - np.arange(self.size)).max()))
-            band_routines.hat_variances(band, wider, queries, ring, np.zeros(ring.wrap), out)
+        return torch.stack(self.variances_at(points.terms[0].x.unbind()))
 
-        queries = points.terms[0].x.contiguous().numpy()
-        out = np.empty(queries.shape)
-        each_member(invert, self._bands, queries, out)
-        return torch.from_numpy(out)
+    def variances_at(self, queries: Sequence[Tensor]) -> list[Tensor]:
+        """Return the variances at each member's sorted queries, however many those are."""
+
+        def invert(band: Band, x: Tensor, wider: Ints) -> Tensor:
+            asked, out = x.contiguous().numpy(), np.empty(len(x))
+            band_routines.widen(band, asked, wider)
+            ring = new_ring(self.size, int((wider - np.arange(self.size)).max()))
+            band_routines.hat_variances(band, wider, asked, ring, np.zeros(ring.wrap), out)
+            return torch.from_numpy(out)
+
+        return each_member(invert, self.bands, queries, np.stack([b.reach for b in self.bands]))
 
     def selected_covariance(self, points: Covariance) -> Tensor:
-        observed, x = self._covariance, points.terms[0].x
-        observed = replace(observed, features=Features.none(observed.terms[0].x))
-        return posterior_covariance(observed, x, Features.none(x))
+        return hat_covariance(self._covariance, points)
+
+
+def hat_covariance(observed: Covariance, points: Covariance) -> Tensor:
+    """Return the points' posterior covariance under a lone hat, which the graph gives quickest."""
+    observed, x = replace(observed, features=Features.none(observed.terms[0].x)), points.terms[0].x
+    return posterior_covariance(observed, x, Features.none(x))
 
 
 def member_weights(logdet_weight: Tensor | None, members: int) -> list[float]:
@@ -117,7 +124,7 @@ def member_weights(logdet_weight: Tensor | None, members: int) -> list[float]:
 def solve_bands(bands: list[Band], rhs: Tensor) -> Tensor:
     """Solve for ``(members, n, c)`` vectors."""
     rows = pad_rows(rhs.mT.numpy())
-    each_member(band_routines.solve, bands, rows)
+    each_member(band_routines.solve, bands, rows, [0] * len(bands))
     return torch.from_numpy(rows[..., : rhs.size(1)]).mT
 
 

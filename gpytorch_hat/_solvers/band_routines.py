@@ -41,12 +41,13 @@ class Ring(NamedTuple):
 def find_windows(x: Floats, length: float) -> Ints:
     """Count the inputs before each one's support, and those before its end, as two rows."""
     counts = np.empty((2, len(x)), np.int32)
-    _merge_events(x, length, *counts)
+    merge_events(x, length, *counts)
     return counts
 
 
 @routine
-def _merge_events(x: Floats, length: float, left: Ints, reach: Ints) -> None:
+def merge_events(x: Floats, length: float, left: Ints, reach: Ints) -> None:
+    """Fill the two rows of ``find_windows``."""
     i = j = 0
     while j < len(x):
         left[j], reach[i] = i, j
@@ -110,15 +111,26 @@ def factorize(band: Band, left: Ints, noise: Floats, multiples: Floats) -> None:
 
 
 @routine
-def solve(band: Band, rows: Floats) -> None:
-    """Overwrite each row ``v`` with ``C^-1 v``."""
+def forward(band: Band, rows: Floats, start: int, stop: int) -> None:
+    """Eliminate some columns from each row ``v``."""
     _, _, _, reach, base, columns, inverse = band
-    for j in range(len(reach)):
+    for j in range(start, stop):
         for c in range(len(rows)):
             v = rows[c]
             multiple = splat(-v[j] * inverse[j])
             for i in range(_first(j), reach[j], LANES):
                 store(v, i, fma(multiple, load(columns, base[j] + i), load(v, i)))
+
+
+def solve(band: Band, rows: Floats, start: int) -> None:
+    """Overwrite each row ``v`` with ``C^-1 v``; the columns before ``start`` are eliminated."""
+    forward(band, rows, start, len(band.reach))
+    _backward(band, rows)
+
+
+@routine
+def _backward(band: Band, rows: Floats) -> None:
+    _, _, _, reach, base, columns, inverse = band
     for j in range(len(reach) - 1, -1, -1):
         for c in range(len(rows)):
             v, known = rows[c], splat(0.0)

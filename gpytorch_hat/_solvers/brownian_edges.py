@@ -16,9 +16,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._elimination.compiling import is_due
 from .._elimination.graph import Edges
 from .._tensors import support_edge
-from .band_routines import find_windows
+from .band_routines import find_windows, merge_events
 from .covariance import Features, HatTerm, WienerTerm
 
 _LENGTH_ROUNDING = 2e-14  # Relative; a lengthscale has been through a constraint and back.
@@ -171,7 +172,7 @@ def window_shape(terms: list[HatEdges | WienerEdges], rows: Tensor) -> tuple[Ten
 def count_windows(x: Tensor, length: Tensor) -> Tensor:
     """Return ``find_windows`` of each member, as ``(members, 2, n)``."""
     x = x.contiguous()
-    if x.is_cpu:
+    if x.is_cpu and is_due(merge_events, x):
         counts = map(find_windows, x.numpy(), length[:, 0].tolist())
         return torch.stack([torch.from_numpy(member) for member in counts])
     reach = torch.searchsorted(x, support_edge(x, length), right=True, out_int32=True)

@@ -33,11 +33,13 @@ BORDER_QUERIES = range(32, 1500)
 _LARGEST_RANK = 0.5
 # The observations in a hat, as a root mean square and at most, up to which a band beats the graph.
 _BAND_TYPICAL_WIDTH, _BAND_WIDEST = 36, 1000
+# From so many observations on, one series' band is shared between two threads.
+_SPLIT_ROWS = 60_000
 # The graph's pivots lose no digits. The others' do, and must keep this share of the variance.
 _LEAST_PIVOT = 1e-5
 # The same two widths for other compact terms, up to which a band beats blocks.
 _TILED_BAND_TYPICAL_WIDTH, _TILED_BAND_WIDEST = 250, 1000
-# On a GPU, the widest hat for which blocks beat the graph and its plan.
+# In plain torch, the widest hat for which blocks beat the graph and its plan.
 _DEVICE_HAT_WIDEST = 160
 # The widest support may size every block: up to so many typical ones, or else so many rows.
 _EVEN_RATIO, _EVEN_WIDEST = 2.5, 32
@@ -126,17 +128,35 @@ def factorize(covariance: Covariance, solvers: Sequence[str]) -> Factor:
 
 def _factorize_sorted(covariance: Covariance, solvers: Sequence[str]) -> Factor:
     # Importing the band and graph solvers imports Numba, which other problems do without.
+    solvers = _without_compiling(covariance, solvers)
     if "band" in solvers and _is_lone_hat(covariance):
         from .band import BandLimits, HatBandFactor
+        from .split_band import SplitBandFactor
 
         limits = BandLimits(_BAND_TYPICAL_WIDTH, _BAND_WIDEST, _LEAST_PIVOT)
-        if band := HatBandFactor.attempt(covariance, limits if len(solvers) > 1 else BandLimits()):
+        members, n = covariance.terms[0].x.shape
+        attempt = (SplitBandFactor if members == 1 and n >= _SPLIT_ROWS else HatBandFactor).attempt
+        if band := attempt(covariance, limits if len(solvers) > 1 else BandLimits()):
             return band
     elif solvers[0] != "graph" and (tiled := _factorize_tiled(covariance, solvers)):
         return WoodburyFactor(covariance, tiled) if covariance.features else tiled
     from .graph import GraphFactor
 
     return GraphFactor(covariance)
+
+
+def _without_compiling(covariance: Covariance, solvers: Sequence[str]) -> Sequence[str]:
+    """Put blocks in the place of a band, while that is not worth compiling."""
+    if solvers[0] != "band" or len(solvers) == 1:
+        return solvers
+    from .._elimination.compiling import is_due, note_delay
+    from . import band_routines
+
+    assert covariance.noise is not None
+    if is_due(band_routines.factorize, covariance.noise):
+        return solvers
+    note_delay(covariance.noise)
+    return ("block", "graph") if "graph" in solvers else ("block",)
 
 
 def _factorize_tiled(covariance: Covariance, solvers: Sequence[str]) -> TiledFactor | None:
@@ -217,7 +237,7 @@ def compact_draws(term: CompactTerm, variances: Tensor, count: int) -> Tensor:
     nugget = _DRAW_NUGGET * variances.amax(-1, keepdim=True).expand_as(variances)
     order = best_order([term])
     covariance = Covariance((replace(term, inputs=to_order(term.inputs, order)),), None, nugget)
-    factor = _factorize_tiled(covariance, _tiled_solvers(term))
+    factor = _factorize_tiled(covariance, _without_compiling(covariance, _tiled_solvers(term)))
     assert factor is not None
     if not factor.logdet.isfinite().all():
         raise singular_error()

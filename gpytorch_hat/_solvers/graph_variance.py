@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .._elimination.graph import Edges, assemble, split
-from .._elimination.laplacian import eliminate_graph
+from .._elimination.laplacian import eliminate_graph, takes_routines
 from .._tensors import whole_rows
 from .brownian_edges import (
     HatEdges,
@@ -102,7 +102,7 @@ class _PrecisionGraph:
         steps, nodes = [], 0
         for term in terms:
             path, chord = term.path(), [end.expand_as(precision) for end in term.chord]
-            if not precision.is_cpu:
+            if not takes_routines(precision):
                 path, chord = _merge_ties(term, path, chord)
             weight = _conductance(path.weight, self._unit)
             steps.append(Edges(path.head + nodes, path.tail + nodes, weight, path.event))
@@ -169,7 +169,7 @@ def _merge_ties(
 ) -> tuple[Edges, list[Tensor]]:
     """Join the values of a motion at coinciding times into one node, the last of them.
 
-    A GPU's Cholesky factorisation subtracts, and would lose every digit to a short circuit.
+    Plain torch's Cholesky factorisation subtracts, and would lose every digit to a short circuit.
     """
     shape, variance = path.weight.shape, path.weight.flatten(1)
     head, tail = (end.expand(shape).flatten(1).long() for end in (path.head, path.tail))

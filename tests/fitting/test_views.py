@@ -8,11 +8,17 @@ from helpers import Tutorial, layout, log_likelihood, wave
 
 from gpytorch_hat import HatGP, HatKernel, fit
 from gpytorch_hat._fitting import progress
+from gpytorch_hat._fitting.newton import NewtonSearch
 from gpytorch_hat._fitting.objective import Objective
 from gpytorch_hat._fitting.views import Views, _curve_order
 
 pytestmark = pytest.mark.slow
 N = 17_000
+
+
+@pytest.fixture(autouse=True)
+def views_of_short_series(monkeypatch):
+    monkeypatch.setattr(NewtonSearch, "long_series", N)
 
 
 def draw(x, length):

@@ -1,6 +1,7 @@
 """Every solver against a dense matrix, through the one interface that they share."""
 
 import itertools
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -30,6 +31,7 @@ from gpytorch_hat._solvers.covariance import (
     WienerTerm,
 )
 from gpytorch_hat._solvers.factor import Queries
+from gpytorch_hat._solvers.split_band import SplitBandFactor
 
 # The sums that each solver takes.
 CASES = [
@@ -149,6 +151,33 @@ def test_a_factor_equals_the_dense_matrix(name, kinds, shape, n, members, log_le
         features = prior.features
         shared = features.expand(features.covariance)
         assert_close(found, features.covariance - shared.mT @ inverse @ shared)
+
+
+@given(
+    shape=st.sampled_from([each for each in LAYOUTS if each not in ("unix", "repeated")]),
+    n=st.integers(20, 200),
+    log_length=st.floats(-1, 1.2),
+    seed=st.integers(0, 1000),
+)
+def test_a_band_in_two_halves_equals_the_dense_matrix(shape, n, log_length, seed):
+    check = test_a_factor_equals_the_dense_matrix.hypothesis.inner_test
+    with patch("gpytorch_hat._solvers.choose._SPLIT_ROWS", 0):
+        check("band", "hat", shape, n, 1, log_length, seed)
+
+
+def test_a_long_series_is_split_and_equals_the_graph():
+    x = layout("repeated", 70_001).sort().values.unsqueeze(0)
+    prior = describe("hat", x, 9.0)
+    covariance, y = Covariance(prior.terms, None, 0.1 + torch.rand_like(x)), wave(x).unsqueeze(-1)
+    points = describe("hat", 35_000 + 30 * torch.randn(1, 500, dtype=torch.float64), 9.0)
+    band, graph = (factorize(covariance, [name]) for name in ("band", "graph"))
+    assert isinstance(band._inner, SplitBandFactor)
+    assert_close(
+        *(
+            [f.logdet, f.solve(y), f.inverse_diagonal(), f.selected_variances(points, None)]
+            for f in (band, graph)
+        )
+    )
 
 
 @pytest.mark.parametrize("lengthscale", [3.0003, 80.008])
