@@ -64,6 +64,8 @@ class Scan:
         """Do likewise for given candidates, in place of a sweep."""
         self._trials = sorted(trials, key=self._place)
         yield from self._settle()
+        if points := self._past_the_best():
+            self._trials = sorted(self._trials + (yield points), key=self._place)
         return (yield from self._refine(math.inf, [0] * _LATE_ROUNDS))
 
     def _refine(self, stop: float, least: list[int]) -> Searcher[list[Trial]]:
@@ -116,6 +118,15 @@ class Scan:
             return []
         places = length.lags[row].near_span(self._cells)
         return [self._moved(longest.restart, place) for place in places]
+
+    def _past_the_best(self) -> list[np.ndarray]:
+        """If the best ends a row of nearly equal candidates, the row may rise further."""
+        best = max(self._trials, key=lambda each: each.score)
+        rivals = [each for each in self._trials if each.score > best.score - _HIDDEN_PEAK]
+        steps = [self._place(best) - self._place(each) for each in rivals if each is not best]
+        if not steps or min(steps) * max(steps) <= 0 or max(map(abs, steps)) > _LOOK_AHEAD:
+            return []
+        return [self._moved(best.restart, self._place(best) + max(steps, key=abs))]
 
     def _settle(self) -> Searcher[None]:
         """Update the variances of the candidates that might yet overtake the best."""

@@ -34,7 +34,7 @@ _LARGEST_RANK = 0.5
 # The observations in a hat, as a root mean square and at most, up to which a band beats the graph.
 _BAND_TYPICAL_WIDTH, _BAND_WIDEST = 36, 1000
 # From so many observations on, one series' band is shared between two threads.
-_SPLIT_ROWS = 60_000
+_SPLIT_ROWS = 300_000
 # The graph's pivots lose no digits. The others' do, and must keep this share of the variance.
 _LEAST_PIVOT = 1e-5
 # The same two widths for other compact terms, up to which a band beats blocks.
