@@ -32,7 +32,7 @@ def small(options):
 
 def large(options):
     for n in options.sizes:
-        for layout in ("grid", "random", "bursty"):
+        for layout in options.layouts:
             for b in (3.3, n**0.5, n / 10):
                 yield f"{n:,} {layout}, b = {b:,.0f}", HatGP(*draw(n, layout, b))
 
@@ -82,7 +82,10 @@ if __name__ == "__main__":
     parser.add_argument("other", type=Path, help="the checkout to compare with")
     parser.add_argument("tables", nargs="*", default=list(tables), help=", ".join(tables))
     parser.add_argument("--sizes", type=int, nargs="+", default=(10**5, 10**6), help="for large")
-    parser.add_argument("--seeds", type=int, nargs=2, default=(0, 100), help="for simulated")
+    parser.add_argument(
+        "--layouts", nargs="+", default=("grid", "random", "bursty"), help="for large"
+    )
+    parser.add_argument("--seeds", type=int, nargs=2, default=(100, 200), help="for simulated")
     parser.add_argument("--rows", type=int, nargs=2, default=(30, 30_000), help="likewise")
     parser.add_argument("--worker", help=argparse.SUPPRESS)
     add_series_option(parser)
