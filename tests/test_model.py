@@ -218,7 +218,7 @@ def test_sparse_random_times_resolve_rush_hours():
 @pytest.mark.parametrize("zone", ["Europe/Berlin", "dateutil/America/Chicago", "Australia/Sydney"])
 @pytest.mark.slow
 def test_seasons_follow_the_wall_clock(zone):
-    times = pd.date_range("2024-02-26", periods=24 * 50, freq="h", tz=zone)
+    times = pd.date_range("2024-02-26", periods=24 * 50, freq="h", tz="UTC").tz_convert(zone)
     truth = 3 * np.sin(np.arange(24) ** 2 / 9)[times.hour]
     y, held = truth + 0.1 * np.random.default_rng(0).normal(size=len(times)), slice(-72, None)
     errors = []

@@ -24,8 +24,8 @@ class DeformationMonitor:
     Args:
         model: Any ``ExactGP``.
         threshold: As for :func:`deformation`.
-        every: Check at the first call and at each ``every``-th after it. A check costs about
-            ten training steps.
+        every: Check at the first call and at each ``every``-th after it. A check costs two
+            to ten training steps.
         stop: Return ``True`` from a check that is not ``"ok"``, which stops :func:`fit`.
         skip_outages: As for :func:`deformation`.
         bounds: Likewise.

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from .._operators.exact import NoisyLinearOperator
-from .._solvers.choose import hat_batches, support_reach, unit_hat_factor
+from .._solvers.choose import hat_batches
 from .._solvers.covariance import HatTerm
+from .._solvers.unit_hat import unit_hat_factor, window_sums
 from .._tensors import sorting, to_order
 from .._training_data import observations, prior
 from .objective import Objective
@@ -65,9 +66,8 @@ class PlainSeries:
         kinds = coordinates.is_variance & ~coordinates.is_noise, coordinates.is_noise
         scales, noises, means = (np.flatnonzero(each) for each in (*kinds, coordinates.is_mean))
         has_others = len(coordinates.is_log) != 3 + len(means) or objective.has_other_terms
-        if objective.targets.isnan().any():
-            return None
-        if len(scales) != 1 or len(noises) != 1 or len(means) > 1 or has_others:
+        is_plain = len(scales) == len(noises) == 1 and len(means) <= 1 and not has_others
+        if not is_plain or objective.targets.isnan().any():
             return None
         columns = Columns(scales[0], noises[0], length, means[0] if len(means) else None)
         # Two points tell each parameter from a coincidence, and show that the inputs are fixed.
@@ -113,7 +113,7 @@ class PlainSeries:
             a = a - mean * by_one
         by_noise = ratio * a
         by_scale = y - mean - by_noise
-        by_length = _window_sums(x, length, a) - by_scale
+        by_length = window_sums(x, length, a) - by_scale
         twice, solved = solve(by_noise, by_length).unbind(1)
         changes = torch.stack([by_scale, by_noise, by_length], 1)
         products = changes @ torch.stack([a, a - twice, twice, solved], 1).mT
@@ -122,6 +122,7 @@ class PlainSeries:
 
     def _step(self, rows: np.ndarray, points: np.ndarray, sums: _Sums) -> list[Trial]:
         objective, columns, n = self._objective, self.columns, self._x.size(1)
+        # First the exact value at the best overall scale, then a step in the two variances.
         variances = [columns.scale, columns.noise]
         lower, upper = (
             bound[rows][:, variances]
@@ -148,10 +149,8 @@ class PlainSeries:
         change, gain, slope, curvature = _newton(slopes, information, least - 1, most - 1)
         best[:, variances] += np.log1p(change)
         freedom, gradient = np.ones_like(points), np.zeros_like(points)
-        freedom[:, variances], gradient[:, columns.length] = (
-            sums.traces[:, :2] * (1 + change),
-            slope,
-        )
+        freedom[:, variances] = sums.traces[:, :2] * (1 + change)
+        gradient[:, columns.length] = slope
         failed = ~np.isfinite(value + gain)
         best[failed], gain[failed] = points[failed], 0
         restart = restart_point(objective, best, np.where(freedom > 0, freedom, 1e-300))
@@ -186,14 +185,6 @@ def _newton(
     curvature = ll - sl**2 / ss - np.where(is_free, coupling**2 / own, 0)
     slope = by_length - sl * scale - nl * noise
     return np.stack([scale, noise], 1), gain, slope, np.fmax(curvature, 1e-9)
-
-
-def _window_sums(x: Tensor, length: Tensor, values: Tensor) -> Tensor:
-    """Sum the values in the support of each sorted input."""
-    reach = support_reach(x, length).long()
-    totals = torch.nn.functional.pad(values.cumsum(1), (1, 0))
-    gone = torch.zeros_like(totals).scatter_add_(1, reach, values).cumsum(1)
-    return totals.gather(1, reach) - gone[:, :-1]
 
 
 @torch.no_grad()

@@ -49,7 +49,8 @@ class Scan:
         self._cells, self._breadth = effort
         self._trials: list[Trial] = []
         # From the span of its inputs on, a hat is Brownian motion, with one peak at most.
-        self._brownian = length.high[row] - math.log(2) if length.lags else math.inf
+        span = max(length.high[row] - math.log(2), math.log(length.span[row]))
+        self._brownian = span if length.lags else math.inf
 
     def run(self, point: np.ndarray, stretch: Stretch) -> Searcher[list[Trial]]:
         """Return the peaks, best first. Each candidate has its variances roughly optimised."""
@@ -93,8 +94,8 @@ class Scan:
         start, stop, affordable, _ = stretch
         high, usual_high = self._length.high[self._row], self._length.usual_high[self._row]
         stop = min(stop, self._brownian)
-        extent = max(min(usual_high, stop, affordable) - start, 1)
-        width = max(extent / self._cells, _NARROWEST / self._cells)
+        extent = min(usual_high, stop, affordable) - start
+        width = max(extent, _NARROWEST) / self._cells
         point = point.copy()
         point[self._length.column] = start
         self._trials = trials = yield [self._moved(point, start)]
@@ -114,7 +115,7 @@ class Scan:
         """If Brownian motion is about the best, a hat just short of the span may be better."""
         length, row, longest = self._length, self._row, self.longest
         is_good = longest.score > max(each.score for each in self._trials) - 2 * _HIDDEN_PEAK
-        if not (is_good and length.lags and self._place(longest) >= length.high[row] - 1e-9):
+        if not (is_good and self._place(longest) > self._brownian):
             return []
         places = length.lags[row].near_span(self._cells)
         return [self._moved(longest.restart, place) for place in places]

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from .._errors import require_memory, singular_error
-from .._tensors import from_order, sorting, support_edge, to_order
+from .._tensors import from_order, sorting, to_order
 from .block import BlockFactor
 from .block_plan import BlockPlan
 from .cholesky import CholeskyFactor
-from .covariance import CompactTerm, Covariance, DenseTerm, HatTerm, WienerTerm
+from .covariance import CompactTerm, Covariance, HatTerm, WienerTerm
 from .envelope import as_compact, best_order, envelope, short_groups
 from .factor import Factor, Gradients
 from .tiled_factor import TiledFactor
@@ -197,39 +197,6 @@ def hat_batches(x: Tensor, rows: np.ndarray, lengths: np.ndarray) -> list[np.nda
         groups, most = [np.flatnonzero(is_short), np.flatnonzero(~is_short)], _BATCH_ENTRIES // n
     most = max(most, 1)
     return [group[k : k + most] for group in groups for k in range(0, len(group), most)]
-
-
-def unit_hat_factor(x: Tensor, lengthscale: Tensor, noise: Tensor) -> tuple[Factor, Tensor]:
-    """Factorise hats of scale one on ``(members, n)`` inputs, each with one noise variance.
-
-    Also returns the slopes of ``logdet`` by the logarithms of scale, noise and lengthscale.
-    """
-    ones, (members, n) = torch.ones_like(noise), x.shape
-    none = x.new_empty(members, n, 0)
-    if is_small(n):
-        matrix = (x.unsqueeze(2) - x.unsqueeze(1)).abs_().div_(lengthscale[:, None, None])
-        by_length = torch.where(matrix < 1, matrix, 0)
-        matrix.neg_().add_(1).relu_().diagonal(0, 1, 2).add_(noise.unsqueeze(1))
-        factor: Factor = CholeskyFactor(Covariance((DenseTerm(matrix),)))
-        found = factor.gradients(ones, none, none, ["terms.0.matrix", "noise"])
-        by_length = by_length.mul_(found["terms.0.matrix"]).sum((1, 2))
-    else:
-        term = HatTerm(x, lengthscale, ones)
-        covariance = Covariance((term,), None, noise.unsqueeze(1).expand_as(x))
-        factor = factorize(covariance, _applicable(covariance, False))
-        found = factor.gradients(ones, none, none, ["terms.0.lengthscale", "noise"])
-        by_length = lengthscale * found["terms.0.lengthscale"]
-    by_noise = noise * found["noise"].sum(1)
-    return factor, torch.stack([n - by_noise, by_noise, by_length], 1)
-
-
-def support_reach(x: Tensor, length: Tensor) -> Tensor:
-    """Count the sorted ``(members, n)`` inputs before the end of each one's support."""
-    if is_small(x.size(1)):
-        return torch.searchsorted(x, support_edge(x, length), right=True)
-    from .brownian_edges import count_windows
-
-    return count_windows(x, length)[:, 1]
 
 
 def compact_draws(term: CompactTerm, variances: Tensor, count: int) -> Tensor:

@@ -177,6 +177,24 @@ def test_bounds_follow_new_training_data():
     assert fit(model).log_likelihood == pytest.approx(before.log_likelihood, abs=0.02)
 
 
+def test_a_users_interval_is_scanned_to_its_end():
+    path = torch.randn(690, dtype=torch.float64).cumsum(0)
+    hat = HatKernel(lengthscale_constraint=Interval(2, 120))
+    model = Tutorial(layout("grid", 600), path[90:] - path[:600], ScaleKernel(hat))
+    fit(model)
+    assert lengthscale(model).item() == pytest.approx(90, abs=0.5)
+
+
+@pytest.mark.parametrize("n", [2, 3, 5, 310])
+@pytest.mark.parametrize("kind", ["constant", "line", "noise", "step"])
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_degenerate_series_end_on_their_exact_likelihood(kind, n):
+    x = layout("grid", n)
+    y = {"constant": 0 * x + 3, "line": x, "noise": torch.randn_like(x), "step": 1.0 * (x > 0)}
+    model = Tutorial(x, y[kind].double())
+    assert fit(model).log_likelihood == pytest.approx(Twin(model).log_likelihood().item(), 1e-6)
+
+
 def test_another_kernel_is_climbed():
     x = layout("grid", 60)
     model = Tutorial(x, wave(x), ScaleKernel(RBFKernel()))
