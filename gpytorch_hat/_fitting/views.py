@@ -18,7 +18,7 @@ from .._kernels.periodic import PeriodicHatKernel
 from .._model_copy import private_copy
 from .._tensors import sorting
 from .._training_data import keep_rows
-from .newton import new_search
+from .newton import NewtonSearch, new_search
 from .objective import Objective
 from .progress import Progress
 from .search import Search
@@ -71,6 +71,9 @@ class Views:
         is_long = x.size(-2) == model.train_targets.size(-1) >= whole.long_series
         if not is_long or any(length.inputs is not x for length in whole.lengthscales):
             return None
+        if not isinstance(whole, NewtonSearch):
+            # If all the rows are too many for the memory, this says so before any view is scanned.
+            whole.objective(whole.objective.best_point)
         views = Views(whole, x, progress)
         try:
             views._search(_VIEW_ROWS, 1).objective.values(whole.objective.best_point)
@@ -106,6 +109,7 @@ class Views:
         peaks = search.scan(shares)
         self._whole.widths = search.widths
         self._whole.objective.best_point = search.objective.best_point
+        self._whole.objective.best_value = np.full_like(search.objective.best_value, -np.inf)
         if any(length.is_costly for length in search.lengthscales):
             return peaks
         # The gaps between windows count against Brownian motion, so it is always nominated.

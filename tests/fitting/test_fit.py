@@ -298,7 +298,8 @@ def test_each_member_loses_only_its_own_rows(n, shared_inputs):
         alone = make(x[k, known], y[k, known], *(value.item() for value in values))
         alone.mean_module.constant = model.mean_module.constant[k].item()
         mean, covariance = Twin(alone).posterior(x[0, :20] + 0.1)
-        assert_close((posterior.mean[k], posterior.variance[k]), (mean, covariance.diagonal()))
+        found = posterior.mean[k], posterior.variance[k]
+        assert_close(found, (mean, covariance.diagonal()), 1e-7)  # The scale may be huge.
         bound = kernel.base_kernel.raw_lengthscale_constraint.data_bound[k]
         assert bound == lengthscale_bound(x[k, known])
         assert result.deformation.members[k].ratio == pytest.approx(deformation(alone).ratio)
