@@ -30,6 +30,7 @@ _LEAST_SAVING = 4  # A view has at most one in so many of the rows.
 _THINNING = 32  # At most, from one view to the next.
 _GROWTH = 5  # Of the rows, from one round of a contest to the next.
 _MARGIN = 25.0  # The nats by which a peak may trail in a view, and yet win on all rows.
+_SAME_PEAK = 4.0  # The standard errors within which a thinned view only confirms a nominee.
 _CLEAR_LEAD = 3.0  # The nats by which a thinned view must prefer its own peak.
 
 
@@ -127,12 +128,19 @@ class Views:
         least = np.clip(brownian + 3 * _CLEAR_LEAD, best - _CLEAR_LEAD, best + _CLEAR_LEAD)
         length = search.lengthscales[-1]
         start = np.log(shares[0] * length.span) + 1e-9
-        return [
-            peak
-            for peak in search.scan(shares, least)
-            if peak.optimistic_score > least[peak.row]
-            and (peak.point[length.column] > start[peak.row] or len(search.lengthscales) > 1)
-        ]
+
+        def is_new(peak: Trial) -> bool:
+            place = peak.point[length.column]
+            if place <= start[peak.row] and len(search.lengthscales) == 1:
+                return False  # It is the slope of a peak that a denser view has seen.
+            return not any(
+                0 < peak.curvature * (each.point[length.column] - place) ** 2 < _SAME_PEAK**2
+                for each in rivals
+                if each.row == peak.row and each.score > peak.score - 1
+            )
+
+        peaks = search.scan(shares, least)
+        return [peak for peak in peaks if peak.optimistic_score > least[peak.row] and is_new(peak)]
 
     def _contest(self, search: Search, peaks: list[Trial], thinning: float) -> list[Request]:
         """Keep the peaks that stay close to the best, as the view grows."""
