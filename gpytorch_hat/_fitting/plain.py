@@ -56,7 +56,7 @@ class PlainSeries:
     def __init__(self, objective: Objective, columns: Columns, x: Tensor) -> None:
         self._objective, self.columns = objective, columns
         self._level = objective.level[:, 0] * (columns.mean is not None)
-        order, level = sorting(x), x.new_tensor(self._level).unsqueeze(-1)
+        order, level = sorting(x), torch.tensor(self._level, device=x.device).unsqueeze(-1)
         self._x, self._y = to_order(x, order), to_order(objective.targets - level, order)
 
     @staticmethod
@@ -97,8 +97,8 @@ class PlainSeries:
 
     @torch.no_grad()
     def _sums(self, rows: np.ndarray, lengths: np.ndarray, ratios: np.ndarray) -> _Sums:
-        x, y = (each[rows.tolist()] for each in (self._x, self._y))
-        length, ratio = (x.new_tensor(each).unsqueeze(-1) for each in (lengths, ratios))
+        x, y = (each[torch.as_tensor(rows, device=each.device)] for each in (self._x, self._y))
+        length, ratio = (torch.tensor(each, device=x.device)[:, None] for each in (lengths, ratios))
         factor, logdet_slopes = unit_hat_factor(x, length[:, 0], ratio[:, 0])
 
         def solve(*vectors: Tensor) -> Tensor:

@@ -140,8 +140,9 @@ def test_fitting_and_diagnostics(device):
         assert_close(function(moved).cpu(), function(model), 1e-6)
 
 
-def test_the_scan(device):
-    x = layout("random", 50)
+@pytest.mark.parametrize("n", [50, 400])
+def test_the_scan(device, n):
+    x = layout("random", n)
     y = wave(x)
     results = [fit(HatGP(x, y).to(place)).log_likelihood for place in ("cpu", device)]
     assert results[0] == pytest.approx(results[1], abs=0.01)
