@@ -33,8 +33,8 @@ BORDER_QUERIES = range(32, 1500)
 _LARGEST_RANK = 0.5
 # The observations in a hat, as a root mean square and at most, up to which a band beats the graph.
 _BAND_TYPICAL_WIDTH, _BAND_WIDEST = 36, 1000
-# From so many observations on, one series' band is shared between two threads.
-_SPLIT_ROWS = 300_000
+# From so many observations, in all and in a hat, one series' band is shared between two threads.
+_SPLIT_ROWS, _SPLIT_WIDTH = 300_000, 10
 # The graph's pivots lose no digits. The others' do, and must keep this share of the variance.
 _LEAST_PIVOT = 1e-5
 # The same two widths for other compact terms, up to which a band beats blocks.
@@ -134,8 +134,9 @@ def _factorize_sorted(covariance: Covariance, solvers: Sequence[str]) -> Factor:
         from .split_band import SplitBandFactor
 
         limits = BandLimits(_BAND_TYPICAL_WIDTH, _BAND_WIDEST, _LEAST_PIVOT)
-        members, n = covariance.terms[0].x.shape
-        attempt = (SplitBandFactor if members == 1 and n >= _SPLIT_ROWS else HatBandFactor).attempt
+        attempt = (
+            SplitBandFactor if _is_worth_splitting(covariance.terms[0]) else HatBandFactor
+        ).attempt
         if band := attempt(covariance, limits if len(solvers) > 1 else BandLimits()):
             return band
     elif solvers[0] != "graph" and (tiled := _factorize_tiled(covariance, solvers)):
@@ -143,6 +144,13 @@ def _factorize_sorted(covariance: Covariance, solvers: Sequence[str]) -> Factor:
     from .graph import GraphFactor
 
     return GraphFactor(covariance)
+
+
+def _is_worth_splitting(hat: HatTerm) -> bool:
+    members, n = hat.x.shape
+    if members > 1 or n < _SPLIT_ROWS:
+        return False
+    return bool(n * hat.lengthscale >= _SPLIT_WIDTH * (hat.x[0, -1] - hat.x[0, 0]))
 
 
 def _without_compiling(covariance: Covariance, solvers: Sequence[str]) -> Sequence[str]:

@@ -161,16 +161,16 @@ def test_a_factor_equals_the_dense_matrix(name, kinds, shape, n, members, log_le
 )
 def test_a_band_in_two_halves_equals_the_dense_matrix(shape, n, log_length, seed):
     check = test_a_factor_equals_the_dense_matrix.hypothesis.inner_test
-    with patch("gpytorch_hat._solvers.choose._SPLIT_ROWS", 0):
+    with patch.multiple("gpytorch_hat._solvers.choose", _SPLIT_ROWS=0, _SPLIT_WIDTH=0):
         check("band", "hat", shape, n, 1, log_length, seed)
 
 
 @pytest.mark.slow
 def test_a_long_series_is_split_and_equals_the_graph():
     x = layout("repeated", 300_001).sort().values.unsqueeze(0)
-    prior = describe("hat", x, 9.0)
+    prior = describe("hat", x, 21.0)
     covariance, y = Covariance(prior.terms, None, 0.1 + torch.rand_like(x)), wave(x).unsqueeze(-1)
-    points = describe("hat", 150_000 + 30 * torch.randn(1, 500, dtype=torch.float64), 9.0)
+    points = describe("hat", 150_000 + 30 * torch.randn(1, 500, dtype=torch.float64), 21.0)
     band, graph = (factorize(covariance, [name]) for name in ("band", "graph"))
     assert isinstance(band._inner, SplitBandFactor)
     assert_close(
