@@ -67,6 +67,10 @@ def make(x, y, lengthscale, noise=0.1, scale=1.3):
     return model
 
 
+def lengthscale(model):
+    return model.covar_module.base_kernel.lengthscale
+
+
 def log_likelihood(model):
     """Return the total log likelihood by GPyTorch's stock route."""
     mll = gpytorch.ExactMarginalLogLikelihood(model.likelihood, model)

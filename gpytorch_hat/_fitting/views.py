@@ -63,7 +63,6 @@ class Views:
         self._whole, self._progress = whole, progress
         self._order, (self._count, self._columns) = _curve_order(x), x.shape[-2:]
         self._brownian: list[Request] = []
-        self._model = cheaper_copy(whole.objective.model)
 
     @staticmethod
     def of(whole: Search, progress: Progress) -> "Views | None":
@@ -93,13 +92,12 @@ class Views:
             window = _window(_VIEW_ROWS) * thinning / self._count if k < steps else np.inf
             longest = window ** (1 / self._columns) / 3
             search = self._search(_VIEW_ROWS, thinning)
-            shares = shortest, longest
-            peaks = (
-                self._new_peaks(search, shares, nominees)
-                if k
-                else self._first_peaks(search, shares)
-            )
-            nominees = (nominees if k else self._brownian) + self._contest(search, peaks, thinning)
+            if k:
+                peaks = self._new_peaks(search, (shortest, longest), nominees)
+            else:
+                peaks = self._first_peaks(search, (shortest, longest))
+                nominees += self._brownian
+            nominees += self._contest(search, peaks, thinning)
             shortest = longest / 3
             if not self._is_worth_thinning(nominees, shortest):
                 break
@@ -166,7 +164,7 @@ class Views:
         )
 
     def _search(self, rows: int, thinning: float) -> Search:
-        model, whole = cheaper_copy(self._model), self._whole
+        model, whole = cheaper_copy(self._whole.objective.model), self._whole
         places = _places(self._count, rows, thinning)
         keep_rows(model, self._order[..., torch.as_tensor(places, device=self._order.device)])
         objective = Objective(model, self._progress.count)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from gpytorch.kernels import MaternKernel, ScaleKernel
-from helpers import Tutorial, layout, log_likelihood, wave
+from helpers import Tutorial, layout, lengthscale, log_likelihood, wave
 
 from gpytorch_hat import HatGP, HatKernel, fit
 from gpytorch_hat._fitting import progress
@@ -26,10 +26,6 @@ def draw(x, length):
     kernel.lengthscale = length
     with torch.no_grad():
         return kernel(x).evaluate_kernel().zero_mean_mvn_samples(1)[0] + 0.3 * torch.randn_like(x)
-
-
-def lengthscale(model):
-    return model.covar_module.base_kernel.lengthscale
 
 
 @pytest.mark.parametrize(("name", "length"), [("grid", 3.3), ("unsorted", 60), ("grid", 1700.4)])
