@@ -1,43 +1,45 @@
 """A ready-made model for one series."""
 
-from collections.abc import Sequence
-from typing import Any, Self
+import contextlib
+from collections.abc import Iterator, Sequence
+from statistics import NormalDist
+from typing import Any, Literal, Self, TypeGuard
 
-import numpy as np
+import pandas as pd
 import torch
 from gpytorch.constraints import Interval
 from gpytorch.distributions import MultivariateNormal
-from gpytorch.kernels import Kernel, ScaleKernel
-from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood, Likelihood
+from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, Likelihood
 from gpytorch.means import ConstantMean
 from gpytorch.models import ExactGP
 from torch import Tensor
 
 from ._exact_gp import RowNoiseLikelihood, exact_posterior, exact_prior, predicts_exactly
-from ._kernels.base import NeedsFloat64, pop_structure, write_structure
-from ._kernels.constraints import AffineInterval, LogInterval
-from ._kernels.hat import HatKernel
+from ._fitting.robust import reweight
+from ._kernels.base import NeedsFloat64, write_structure
+from ._kernels.constraints import AffineInterval
 from ._kernels.periodic import PeriodicHatKernel
-from ._kernels.sum import SumKernel
-from ._numbers import Column, Series, read_table
-from ._rows import Rows, read_rows
-from ._saving import (
+from ._kernels.spread import Season, measure_spread
+from ._numbers import Column, Series, as_index, read_table
+from ._series.covariates import find_covariates, read_covariates, require_known
+from ._series.rows import Rows, paired, read_rows
+from ._series.saving import (
     Scales,
-    format1_season,
-    format1_structure,
     measure_scales,
+    saved_design,
+    saved_structure,
+    structure,
     structure_difference,
     unit_change,
 )
-from ._seasons import drift_hat, read_periods, season
+from ._series.seasons import find_seasons, usual_step
+from ._series.terms import Design, build_terms
+from ._series.transforms import Transform, restored, restored_mean, transformed
 from ._training_data import spread
-
-_LEAST_NOISE = 1e-10  # As a share of the targets' variance.
-_MOST_VARIANCE = 1e12
 
 
 class HatGP(NeedsFloat64, ExactGP):
-    """An ``ExactGP`` with a constant mean, a scaled :class:`HatKernel` and Gaussian noise.
+    """An ``ExactGP`` for one series: a scaled :class:`HatKernel`, or with ``periods`` a seasonal sum.
 
     It works in float64 and in the units of ``x`` and ``y``; its raw parameters carry no unit.
     Rows whose ``y`` is NaN are left out, and so are copies of a record. Its terms are chosen
@@ -48,12 +50,17 @@ class HatGP(NeedsFloat64, ExactGP):
             column or table of pandas, Polars or Arrow. Datetimes count seconds since 1970.
             Queries must be of the same kind, or numbers, and their columns are matched by name.
         y: Targets of shape ``(n,)``. pandas objects are paired with ``x`` by their index.
-        periods: The lengths of seasons, in the unit of ``x``; timedeltas if it holds times. Each
-            adds a scaled :class:`PeriodicHatKernel`, which follows the wall clock of zoned times.
-        noise: The known noise variance, one for all rows or one for each. By default it is learned.
+        periods: The lengths of seasons, in the unit of ``x``; timedeltas if it holds times.
+            Seasons follow the wall clock of zoned times.
+        covariates: Columns with a linear effect: numbers in any unit, Booleans or categories.
+            They are paired with ``x`` like ``y``, and later matched by name.
+        transform: ``"sqrt"`` or ``"log"``. Calling the model then gives the transformed function,
+            and :meth:`predict` and :meth:`sample` the units of ``y``.
+        noise: The known noise variance, one for all rows or one for each; or ``"robust"`` for
+            learned noise under which a wild reading loses its weight. By default it is learned.
         knots: The number of knots for all seasons, or for each. By default there is one at each
-            phase of the times' grid, or 256 if they lie on none.
-        drift: Whether a model with seasons ends with a second hat, longer than every season.
+            phase of the times, or 168 if those are more than 366.
+        drift: Whether a model with seasons ends with levels that outlast the shortest season.
 
     Raises:
         TypeError: If ``x`` holds text, or ``periods`` are not of its kind.
@@ -78,48 +85,109 @@ class HatGP(NeedsFloat64, ExactGP):
         y: Series,
         periods: Series | None = None,
         *,
-        noise: Series | float | None = None,
+        covariates: Any = None,
+        transform: Transform | None = None,
+        noise: Series | float | Literal["robust"] | None = None,
         knots: int | Sequence[int | None] | None = None,
         drift: bool = True,
     ) -> None:
-        rows = read_rows(x, y, noise)
-        lengths = read_periods(periods, rows.columns)
-        counts = np.array(knots, object).reshape(-1)
-        if len(counts) not in (1, len(lengths)):
+        is_robust = isinstance(noise, str)
+        if is_robust and noise != "robust":
+            raise ValueError(f"noise must be variances, 'robust' or None, but got {noise!r}.")
+        if transform and noise is not None and not is_robust:
             raise ValueError(
-                f"There are {len(lengths)} periods, but {len(counts)} counts of knots."
+                "A known noise with a transform could be in either's units. Transform y yourself, "
+                "and give the noise of the result."
             )
-        seasons = [
-            season(rows.inputs[:, 0], length, count, rows.columns[0].zone)
-            for length, count in zip(lengths, np.resize(counts, len(lengths)), strict=True)
-        ]
-        self._build(rows, seasons, drift)
+        design = Design(covariates=find_covariates(covariates), transform=transform)
+        rows = _read(design, x, y, None if is_robust else noise, covariates)
+        if seasons := find_seasons(rows, periods, knots):
+            design = design._replace(seasons=seasons, drift=drift, step=usual_step(rows.inputs))
+        self._build(design._replace(is_robust=is_robust), rows)
 
-    def _build(self, rows: Rows, seasons: list[PeriodicHatKernel], drift: bool) -> None:
-        inputs, targets, noise, columns = rows
-        deviation = spread(targets)[0]
-        super().__init__(inputs, targets, _likelihood(noise, deviation.square()))
-        self._columns = columns
-        self.mean_module = ConstantMean(
-            constant_constraint=AffineInterval(targets.mean(), deviation)
-        )
-        hat = HatKernel(ard_num_dims=inputs.size(-1)).initialize_from_data(inputs)
-        kernels: list[Kernel] = [hat, *seasons]
-        if seasons and drift:
-            kernels.append(drift_hat(inputs[:, 0], [each.period for each in seasons]))
-        terms = [_scaled(kernel, deviation.square(), 1 / len(kernels)) for kernel in kernels]
-        self.covar_module = SumKernel(*terms) if seasons else terms[0]
-        self.to(inputs.device, torch.float64)
+    def _build(self, design: Design, rows: Rows) -> None:
+        kernel, likelihood = build_terms(design, rows)
+        super().__init__(rows.train_inputs, rows.targets, likelihood)
+        self._design, self._columns = design, rows.columns
+        level = AffineInterval(rows.targets.mean(), spread(rows.targets)[0])
+        self.mean_module = ConstantMean(constant_constraint=level)
+        self.covar_module = kernel
+        self.to(rows.inputs.device, torch.float64)
+        self.register_load_state_dict_post_hook(HatGP._follow_rows)
 
-    def __call__(self, x: Series, **kwargs: Any) -> MultivariateNormal:
+    def __call__(self, x: Series, covariates: Any = None, **kwargs: Any) -> MultivariateNormal:
         """Return the latent function's prior in training mode, and its posterior in eval mode."""
-        points = self._points(x)
+        inputs = self._inputs(x, covariates)
         if predicts_exactly(self):
-            return exact_posterior(self, points)
-        return super().__call__(points, **kwargs)
+            return exact_posterior(self, *inputs)
+        return super().__call__(*inputs, **kwargs)
 
-    def forward(self, x: Tensor) -> MultivariateNormal:
+    def forward(self, x: Tensor, covariates: Tensor | None = None) -> MultivariateNormal:
+        if covariates is not None:
+            x = torch.cat([x, covariates.expand(*x.shape[:-1], -1)], -1)
         return exact_prior(self, x)
+
+    def predict(
+        self,
+        x: Series,
+        covariates: Any = None,
+        level: float = 0.95,
+        *,
+        noise: Series | float | None = None,
+    ) -> pd.DataFrame:
+        """Predict a new reading at each point, in the units of ``y``.
+
+        Args:
+            x: Points of the kind that the model was built with.
+            covariates: Their covariates, if the model has any.
+            level: The probability that a reading lies between the limits.
+            noise: The readings' noise variance, for a model that has one for each row.
+
+        Returns:
+            A table indexed by ``x``, with the columns ``mean``, ``lower`` and ``upper``.
+        """
+        require_level(level)
+        with self._readings(x, covariates, noise) as readings:
+            centre, deviation = readings.mean, readings.stddev
+        reach, transform = NormalDist().inv_cdf((1 + level) / 2) * deviation, self._design.transform
+        columns = {
+            "mean": restored_mean(centre, deviation, transform),
+            "lower": restored(centre - reach, transform),
+            "upper": restored(centre + reach, transform),
+        }
+        table = {name: values.numpy(force=True) for name, values in columns.items()}
+        return pd.DataFrame(table, as_index(x, self._columns))
+
+    def sample(
+        self,
+        x: Series,
+        covariates: Any = None,
+        paths: int = 1000,
+        *,
+        noise: Series | float | None = None,
+    ) -> pd.DataFrame:
+        """Draw ``paths`` of new readings in the units of ``y``, from torch's random generator.
+
+        The other arguments are those of :meth:`predict`.
+
+        Returns:
+            A table indexed by ``x``, with a column for each path.
+        """
+        if paths < 1:
+            raise ValueError(f"paths must be at least 1, but got {paths}.")
+        with self._readings(x, covariates, noise) as readings:
+            draws = restored(readings.sample(torch.Size([paths])), self._design.transform)
+        return pd.DataFrame(draws.T.numpy(force=True), as_index(x, self._columns))
+
+    def update(
+        self, x: Series, y: Series, covariates: Any = None, *, noise: Series | float | None = None
+    ) -> Self:
+        """Add rows, given as to the constructor, and keep the hyperparameters.
+
+        Copies of records that the model has already are left out. Returns the model.
+        """
+        self._take_rows(self._own_rows().joined(self._rows(x, y, noise, covariates)))
+        return self
 
     def set_train_data(
         self,
@@ -127,6 +195,7 @@ class HatGP(NeedsFloat64, ExactGP):
         targets: Series | None = None,
         strict: bool = False,
         noise: Series | float | None = None,
+        covariates: Any = None,
     ) -> None:
         """Replace the rows, given as to the constructor, and take new bounds from them.
 
@@ -138,97 +207,150 @@ class HatGP(NeedsFloat64, ExactGP):
             targets: The new ``y``; likewise.
             strict: Whether to refuse another number of rows.
             noise: The known noise of the new rows, for a model that has one for each row.
+            covariates: Those of the new rows, for a model that has any.
         """
-        if isinstance(inputs, tuple | list) and len(inputs) == 1 and torch.is_tensor(inputs[0]):
-            (inputs,) = inputs  # As GPyTorch holds them.
-        if inputs is None and noise is None and self._has_row_noise:
-            noise = self.likelihood.noise_covar.noise
-        rows = self._rows(
-            self.train_inputs[0] if inputs is None else inputs,
-            self.train_targets if targets is None else targets,
-            noise,
-        )
+        own = self._own_rows()
+        if inputs is None:
+            noise = own.noise if noise is None and self._has_row_noise else noise
+            inputs, covariates = own.inputs, own.covariates if covariates is None else covariates
+        elif self._is_gpytorch_inputs(inputs):
+            inputs, covariates = inputs[0], covariates if len(inputs) == 1 else inputs[1]
+        targets = restored(own.targets, self._design.transform) if targets is None else targets
+        rows = self._rows(inputs, targets, noise, covariates)
         if strict and rows.targets.shape != self.train_targets.shape:
             raise RuntimeError(
                 f"The model has {self.train_targets.size(-1)} rows, but got {len(rows.targets)}."
             )
-        fresh = HatGP.__new__(HatGP)
-        seasons = [each.for_inputs(rows.inputs) for each in self._seasons]
-        fresh._build(rows, seasons, self._has_drift)
+        fresh = self._for_rows(rows)
         keep = unit_change(self._scales(), fresh._scales()) is None
 
         others = {name: each for name, _, each in fresh.named_parameters_and_constraints()}
         for name, raw, constraint in self.named_parameters_and_constraints():
             if raw.requires_grad and constraint and type(constraint) is type(others.get(name)):
                 _move_bounds(raw, constraint, others[name], keep)
-        if rows.noise is not None:
-            self.likelihood.noise_covar.noise = rows.noise
-        super().set_train_data(rows.inputs, rows.targets, strict=False)
+        if rows.covariates is not None and not keep:
+            self.covar_module.kernels[-1] = fresh.covar_module.kernels[-1]
+        self._take_rows(rows)
 
     def get_fantasy_model(
-        self, inputs: Series, targets: Series, noise: Series | float | None = None
+        self,
+        inputs: Series,
+        targets: Series,
+        noise: Series | float | None = None,
+        covariates: Any = None,
     ) -> Self:
-        """Return a copy that also has these rows, given as to the constructor.
+        """Return a copy that is also conditioned on these rows, given as to the constructor.
 
-        Tensors may have batch dimensions, as in GPyTorch.
+        Tensors may have batch dimensions, as in GPyTorch. Unlike :meth:`update`, this leaves the
+        kernel exactly as it is, and gives each new row its full weight.
         """
-        if isinstance(inputs, list) and len(inputs) == 1 and torch.is_tensor(inputs[0]):
-            (inputs,) = inputs
+        if self._is_gpytorch_inputs(inputs):
+            inputs, covariates = inputs[0], covariates if len(inputs) == 1 else inputs[1]
         if _is_batch_or_differentiable(inputs, targets):
-            x, y, known = self._points(inputs), targets, noise
+            points, known = self._inputs(inputs, covariates), noise
+            y = transformed(targets, self._design.transform)
         else:
-            x, y, known, _ = self._rows(inputs, targets, noise)
+            rows = self._rows(inputs, targets, noise, covariates)
+            points, y, known = rows.train_inputs, rows.targets, rows.noise
         if self.prediction_strategy is None and predicts_exactly(self):
-            self(x[..., :1, :])
-        return super().get_fantasy_model(x, y, **({} if known is None else {"noise": known}))
+            self(*(each[..., :1, :] for each in points))
+        options = {} if known is None else {"noise": known}
+        fantasy = super().get_fantasy_model(list(points), y, **options)
+        if self._design.is_robust:
+            excess = fantasy.likelihood.excess
+            excess.noise = torch.nn.functional.pad(excess.noise, (0, y.size(-1)))
+        return fantasy
 
-    def _points(self, x: Series) -> Tensor:
-        points, count = read_table(x, "x", self._columns).values, len(self._columns)
+    @contextlib.contextmanager
+    def _readings(
+        self, x: Series, covariates: Any, noise: Series | float | None
+    ) -> Iterator[MultivariateNormal]:
+        """Give the posterior of new readings in either mode, and without gradients."""
+        inputs, was_training = self._inputs(x, covariates), self.training
+        if inputs[0].dim() > 2 or self.train_targets.dim() > 1:
+            raise ValueError("A table holds one series. For a batch, call the model itself.")
+        if noise is not None and not self._has_row_noise:
+            raise ValueError("`noise=` is for a model that has a known noise for each row.")
+        try:
+            with torch.no_grad():
+                latent = self.eval()(*inputs)
+                yield self.likelihood(latent, **({} if noise is None else {"noise": noise}))
+        finally:
+            if was_training:
+                self.train()
+
+    def _inputs(self, x: Series, covariates: Any) -> tuple[Tensor, ...]:
+        """Convert queries to the arguments of ``forward``."""
+        table, count = read_table(x, "x", self._columns), len(self._columns)
+        points = table.values.to(self.train_targets.device)
         if (points.size(-1) if points.dim() > 1 else 1) != count:
             raise ValueError(
                 f"x must have shape (..., m, {count}) like the training inputs, but has "
                 f"{tuple(points.shape)}."
             )
         points = points.unsqueeze(-1) if points.dim() == 1 else points
-        return points.to(self.train_targets.device)
+        others = read_covariates(covariates, self._design.covariates)
+        if others is None:
+            return (points,)
+        labels = table.labels
+        if isinstance(others.labels, pd.DatetimeIndex) and not isinstance(labels, pd.DatetimeIndex):
+            times = as_index(x, self._columns)
+            labels = times if isinstance(times, pd.DatetimeIndex) else labels
+        values = paired(others, labels, points)
+        require_known(values, self._design.covariates)
+        return points, values
 
-    def _rows(self, x: Series, y: Series, noise: Series | float | None) -> Rows:
+    def _rows(self, x: Series, y: Series, noise: Series | float | None, covariates: Any) -> Rows:
         """Read further rows for this model."""
         if (noise is not None) != self._has_row_noise:
             raise ValueError(
                 "`noise=` must come with new rows if the model has a known noise for each row, "
                 "and otherwise must not."
             )
-        rows = read_rows(x, y, noise, self._columns)
-        inputs = self._points(rows.inputs)
+        rows = _read(self._design, x, y, noise, covariates, self._columns)
+        inputs, *others = self._inputs(rows.inputs, rows.covariates)
         known = None if rows.noise is None else rows.noise.expand_as(rows.targets).to(inputs)
-        return Rows(inputs, rows.targets.to(inputs), known, self._columns)
+        return Rows(inputs, rows.targets.to(inputs), known, self._columns, *others)
+
+    def _own_rows(self) -> Rows:
+        inputs, *others = self.train_inputs
+        noise = self.likelihood.noise_covar.noise if self._has_row_noise else None
+        return Rows(inputs, self.train_targets, noise, self._columns, *others)
+
+    def _for_rows(self, rows: Rows) -> "HatGP":
+        """Return a new model of this design, and with any noise that is known for all rows."""
+        is_known = not self._has_row_noise and not self.likelihood.raw_noise.requires_grad
+        model = HatGP.__new__(HatGP)
+        noise = self.likelihood.noise[0].double() if is_known else rows.noise
+        model._build(self._design, rows._replace(noise=noise))
+        return model
+
+    def _take_rows(self, rows: Rows) -> None:
+        if rows.noise is not None:
+            self.likelihood.noise_covar.noise = rows.noise
+        super().set_train_data(rows.train_inputs, rows.targets, strict=False)
+        self._follow_rows()
+
+    def _follow_rows(self, *_: Any) -> None:
+        """Renew what the rows and the hyperparameters imply: the spells, and robust weights."""
+        if self.train_targets.dim() == 1:
+            measure_spread(self, keep_profiles=True)
+            reweight(self)
+
+    def _is_gpytorch_inputs(self, inputs: Any) -> TypeGuard[Sequence[Tensor]]:
+        """Whether these are the arguments of ``forward``, as GPyTorch holds them."""
+        is_sequence = isinstance(inputs, tuple | list) and len(inputs) in (1, len(self.train_inputs))
+        return is_sequence and all(map(torch.is_tensor, inputs))
 
     @property
     def _has_row_noise(self) -> bool:
         return isinstance(self.likelihood, FixedNoiseGaussianLikelihood)
 
-    @property
-    def _seasons(self) -> list[PeriodicHatKernel]:
-        return [each for each in self.modules() if isinstance(each, PeriodicHatKernel)]
-
-    @property
-    def _has_drift(self) -> bool:
-        seasons = len(self._seasons)
-        return seasons > 0 and len(getattr(self.covar_module, "kernels", ())) > 1 + seasons
-
     def _scales(self) -> Scales:
         return measure_scales(self.train_inputs[0], self.train_targets)
 
     def _structure(self) -> dict[str, Any]:
-        """Describe the model; its seasons save their own knots."""
-        return {
-            "columns": [[each.name, each.kind] for each in self._columns],
-            "zone": str(self._columns[0].zone),
-            "periods": [each.period for each in self._seasons],
-            "drift": self._has_drift,
-            "scales": self._scales(),
-        }
+        return structure(self._design, self._columns, self._scales())
 
     def _save_to_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
         super()._save_to_state_dict(state, prefix, *args)
@@ -236,25 +358,17 @@ class HatGP(NeedsFloat64, ExactGP):
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
         """Refuse the state of another model before anything changes, and take on its terms."""
-        saved = pop_structure(state, prefix)
-        is_format1 = saved is None
-        saved = format1_structure(state, prefix) if saved is None else saved
-        if saved:
+        if saved := saved_structure(state, prefix, self.train_inputs[0][..., 0].flatten().double()):
             if difference := structure_difference(saved, self._structure()):
                 raise RuntimeError(
                     f"The state was saved by another kind of model: {difference}. Build this one "
-                    "with the same columns, units and periods."
+                    "with the same columns, units, periods, covariates and transform."
                 )
-            times = self.train_inputs[0][..., 0].flatten().double()
-            if is_format1:
-                for each in self._seasons:
-                    each.restore(format1_season(times, each.period))
-            if saved["drift"] and not self._has_drift:
-                term = _scaled(drift_hat(times, saved["periods"]), times.new_ones(()), 1)
-                like = self.covar_module.kernels[0].raw_outputscale
-                self.covar_module.kernels.append(term.to(like).train(self.training))
-            elif self._has_drift and not saved["drift"]:
-                del self.covar_module.kernels[-1]
+            design = saved_design(saved, self._design, self._columns[0].zone)
+            if design != self._design:
+                self._design, like = design, self.mean_module.raw_constant
+                fresh = self._for_rows(self._own_rows()).to(like).train(self.training)
+                self.covar_module, self.likelihood = fresh.covar_module, fresh.likelihood
         super()._load_from_state_dict(state, prefix, *args)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -266,6 +380,33 @@ class HatGP(NeedsFloat64, ExactGP):
             if self._has_row_noise and self.likelihood.second_noise_covar is None:
                 known = self.likelihood.noise_covar.noise
                 self.likelihood = RowNoiseLikelihood(known).train(self.training)
+        if "_design" not in state:  # Formats 1 and 2.
+            hats = (each for each in self.modules() if isinstance(each, PeriodicHatKernel))
+            seasons = tuple(Season(**{key: getattr(h, key) for key in Season._fields}) for h in hats)
+            has_drift = bool(seasons) and len(self.covar_module.kernels) > 1 + len(seasons)
+            self._design = Design(seasons, has_drift)
+            self.register_load_state_dict_post_hook(HatGP._follow_rows)
+
+
+def require_level(level: float) -> None:
+    """Raise unless a band's level is a probability."""
+    if not 0 < level < 1:
+        raise ValueError(f"level is a probability between 0 and 1, but got {level}.")
+
+
+def _read(
+    design: Design,
+    x: Series,
+    y: Series,
+    noise: Series | float | None,
+    covariates: Any,
+    like: Sequence[Column] | None = None,
+) -> Rows:
+    """Read rows for a design, with the targets transformed."""
+    rows = read_rows(x, y, noise, read_covariates(covariates, design.covariates), like)
+    if rows.covariates is not None:
+        require_known(rows.covariates, design.covariates)
+    return rows._replace(targets=transformed(rows.targets, design.transform))
 
 
 def _is_batch_or_differentiable(x: Series, y: Series) -> bool:
@@ -282,20 +423,3 @@ def _move_bounds(raw: Tensor, constraint: Interval, new: Interval, keep: bool) -
     constraint.load_state_dict(new.state_dict())
     moved = constraint.inverse_transform(value)
     raw.copy_(moved.where(moved.isfinite() & keep, 0))
-
-
-def _scaled(kernel: Kernel, variance: Tensor, start: float) -> ScaleKernel:
-    return ScaleKernel(kernel, outputscale_constraint=_variance_interval(variance, 0, start))
-
-
-def _variance_interval(variance: Tensor, least: float, start: float) -> LogInterval:
-    return LogInterval(least * variance, _MOST_VARIANCE * variance, start * variance)
-
-
-def _likelihood(known: Tensor | None, variance: Tensor) -> Likelihood:
-    if known is None:
-        return GaussianLikelihood(noise_constraint=_variance_interval(variance, _LEAST_NOISE, 0.1))
-    if known.dim() == 0:  # Unlike a fixed vector, this also serves new points.
-        likelihood = GaussianLikelihood(noise_constraint=_variance_interval(known, 0, 1))
-        return likelihood.requires_grad_(False)
-    return RowNoiseLikelihood(known)

@@ -12,6 +12,7 @@ from gpytorch.kernels import Kernel
 from gpytorch.lazy import LazyEvaluatedKernelTensor
 from gpytorch.models import ExactGP
 from linear_operator.operators import LinearOperator
+from scipy.spatial import KDTree
 from torch import Tensor, nn
 
 from ._kernels.compact import CompactKernel
@@ -31,6 +32,7 @@ from ._training_data import (
     prior,
     require_exact_gp,
 )
+from ._upstream import is_interleaved
 
 _BLOCK = 1024  # Queries at a time for other kernels, whose covariances are dense.
 _DROPOUT = nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout
@@ -87,6 +89,13 @@ class ModelCopy:
         periodic = any(isinstance(term, PeriodicLinearOperator) for term in self.train.prior.terms)
         return factor.can_invert_selectively and not periodic
 
+    def like_targets(self, values: Tensor) -> Tensor:
+        """Give values that are in the order of the covariance's rows the targets' shape."""
+        values, event = values.expand(*self.batch, -1), self._latent.event_shape
+        if len(event) == 1 or is_interleaved(self._latent):
+            return values.unflatten(-1, event)
+        return values.unflatten(-1, event[::-1]).mT
+
     def prior(self, x: Series) -> MultivariateNormal:
         """Return the prior at ``x``."""
         return self.model.forward(*self._transformed(self.complete(x)))
@@ -111,12 +120,12 @@ class ModelCopy:
     def means(self, x: Series | None = None) -> Moments:
         """Return the means at ``x``, or else at the training inputs."""
         if x is None and self.is_exact and not self.targets.isnan().any():
-            errors = self.train.noise * self._weights.squeeze(-1)
+            errors = self.train.noise * self.weights.squeeze(-1)
             return self._by_task([self._latent.loc], [self.model.train_targets - errors])
         before, after = [], []
         for test, cross in self._blocks(self.inputs if x is None else self.complete(x)):
             before.append(test.loc)
-            after.append(test.loc + (cross @ self._weights).squeeze(-1).to(test.loc.dtype))
+            after.append(test.loc + (cross @ self.weights).squeeze(-1).to(test.loc.dtype))
         return self._by_task(before, after)
 
     def variances(self, x: Series) -> Moments:
@@ -142,7 +151,7 @@ class ModelCopy:
         x = x.to(first.device, first.dtype if first.is_floating_point() else torch.float64)
         if not others:
             return (x,)
-        nearest = torch.cdist(x, first.to(x)).argmin(-1, keepdim=True)
+        nearest = _nearest(x, first.to(x))
         return x, *(
             other.expand(*self.batch, -1, -1).take_along_dim(nearest, -2) for other in others
         )
@@ -158,7 +167,8 @@ class ModelCopy:
         return train, residual, excess
 
     @cached_property
-    def _weights(self) -> Tensor:
+    def weights(self) -> Tensor:
+        """The targets less their mean, solved for by their covariance, as a column."""
         return self.train.solve(self._residual.unsqueeze(-1))
 
     def _blocks(
@@ -188,6 +198,14 @@ class ModelCopy:
         # A model may leave its input transform to the caller in eval mode, as BoTorch's do.
         transform = getattr(self.model, "transform_inputs", lambda x: x)
         return transform(inputs[0]), *inputs[1:]
+
+
+def _nearest(x: Tensor, rows: Tensor) -> Tensor:
+    """Return, as a column, the index of the row that is nearest to each point."""
+    if rows.dim() > 2:
+        return torch.cdist(x, rows).argmin(-1, keepdim=True)
+    _, found = KDTree(rows.numpy(force=True)).query(x.numpy(force=True), [1])
+    return torch.as_tensor(found, device=x.device)
 
 
 def _without_jitter(covariance: LinearOperator) -> KernelOperator:

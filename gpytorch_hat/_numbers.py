@@ -91,7 +91,7 @@ def read_table(
         return Table(values.double(), (Column(),) * count, (values.dtype == torch.float32,) * count)
 
     labels = values.index if isinstance(values, pd.Series | pd.DataFrame) else None
-    frame, rows = _as_frame(values)
+    frame, rows = as_frame(values)
     has_names = len(rows) == 2 and not isinstance(frame.columns, pd.RangeIndex)
     if has_names:
         frame = _by_name(frame.rename(columns=str), name, like or ())
@@ -115,7 +115,17 @@ def read_table(
     return Table(torch.as_tensor(numbers.reshape(shape)), tuple(columns), were_single, labels)
 
 
-def _as_frame(values: Any) -> tuple[pd.DataFrame, tuple[int, ...]]:
+def as_index(values: Any, like: Sequence[Column]) -> pd.Index:
+    """Return points as they were given, to label a table's rows."""
+    frame, _ = as_frame(values.numpy(force=True) if isinstance(values, Tensor) else values)
+    if not isinstance(frame.columns, pd.RangeIndex) and np.ndim(values) == 2:
+        frame = _by_name(frame.rename(columns=str), "x", like)
+    names = [name if isinstance(name, str) else None for name in frame.columns]
+    index = pd.MultiIndex.from_frame(frame.infer_objects(), names=names)
+    return index if len(names) > 1 else index.get_level_values(0)
+
+
+def as_frame(values: Any) -> tuple[pd.DataFrame, tuple[int, ...]]:
     """Return the values with any batch dimensions among the rows, and their shape."""
     values = values.to_pandas() if hasattr(values, "to_pandas") else values
     values = pd.DataFrame(values) if isinstance(values, dict) else values

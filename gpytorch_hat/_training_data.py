@@ -38,7 +38,7 @@ def observed_rows(model: ExactGP) -> Iterator[None]:
         yield
         return
 
-    rows, is_real = _known_rows(is_known.any(-1) if has_tasks else is_known)
+    rows, is_real = known_rows(is_known.any(-1) if has_tasks else is_known)
     noises = {module: module.noise for module in _fixed_noises(model)}
     try:
         keep_rows(model, rows, has_tasks)
@@ -65,7 +65,7 @@ def _fixed_noises(model: ExactGP) -> list[FixedGaussianNoise]:
     return [each for each in model.likelihood.modules() if isinstance(each, FixedGaussianNoise)]
 
 
-def _known_rows(is_known: Tensor) -> tuple[Tensor, Tensor]:
+def known_rows(is_known: Tensor) -> tuple[Tensor, Tensor]:
     """List each member's known rows, again and again up to the largest count; mark the first."""
     members = is_known.reshape(-1, is_known.size(-1))
     is_known = members[0] if (members == members[0]).all() else is_known

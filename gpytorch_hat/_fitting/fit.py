@@ -21,6 +21,7 @@ from .lengthscales import Lengthscale, bind_kernels, free_lengthscales
 from .newton import new_search
 from .objective import Objective
 from .progress import Progress
+from .robust import reweight
 from .search import ADAM_STEPS, Method, Search
 from .tapers import start_in_range, tapered_lengthscales
 from .views import Views, with_coarse_knots
@@ -111,9 +112,9 @@ def fit(
     with _training(model), _undone_on_failure(model):
         _reset_diverged(model)
         with Progress(progress) as bar:
+            reweight(model)
             with observed_rows(model):
-                objective, lengthscales = _prepare(model, bar)
-                stopped = _search(objective, lengthscales, method, callback, bar)
+                objective, lengthscales, stopped = _climb(model, method, callback, bar)
             bar.begin("checking", 1, 1)
             with predicting_copy(model.eval()) as private:
                 log_likelihood, report = private.log_likelihood(), diagnose(private)
@@ -124,6 +125,18 @@ def fit(
     )
     binds = bool((room[:, columns] < _BINDS).any())
     return FitResult(log_likelihood, report, binds, stopped, _terms(model), _noise_floor(objective))
+
+
+def _climb(model, method, callback, bar):
+    from .scoring import is_mixture, ScoringObjective, climb_by_scoring, start_on_view
+    from .._kernels.spread import measure_spread
+    if is_mixture(model):
+        o = ScoringObjective(model, bar.count)
+        climb_by_scoring(o, start_on_view(o, bar.count), lambda p: None)
+        o.coordinates.write(o.best_point)
+        return o, [], False
+    objective, lengthscales = _prepare(model, bar)
+    return objective, lengthscales, _search(objective, lengthscales, method, callback, bar)
 
 
 def _prepare(model: ExactGP, bar: Progress) -> tuple[Objective, list[Lengthscale]]:

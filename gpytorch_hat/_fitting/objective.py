@@ -101,8 +101,11 @@ class Objective:
             return np.full(len(point), -np.inf)
 
     def _total(self) -> tuple[Tensor, Tensor]:
-        complexity, data_fit, constant = likelihood_terms(self.model)
+        complexity, data_fit, constant = self._likelihood_terms()
         return self._by_row(complexity + data_fit + constant) + self._other_terms(), data_fit
+
+    def _likelihood_terms(self) -> tuple[Tensor, Tensor, Tensor]:
+        return likelihood_terms(self.model)
 
     def _other_terms(self) -> Tensor | float:
         """Sum the terms that ``ExactMarginalLogLikelihood`` adds, for each row."""

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from .._errors import require_dense_memory
+from .._operators.circle import circulant_hat, circular_hat, distinct_phases, interpolate, knotted_hat
 from .._operators.pointwise import KernelOperator
 from .._operators.terms import LowRankOperator
 from .._solvers.covariance import Features
 from .base import require_one_column
 from .compact import CompactKernel
 from .hat import hat_matmul
+from .wall_clock import clock_changes, clock_phases
 
 _MOST_PHASES = 4096  # The largest rank at which a periodic hat still counts as features.
-SAME_PHASE = 1e-9  # Phases this close differ only by the rounding of the times.
-_DAY = 86_400
 
 
 class PeriodicHatKernel(CompactKernel):
@@ -93,8 +93,7 @@ class PeriodicHatKernel(CompactKernel):
     def phases(self, x: Tensor) -> Tensor:
         """Return how far each input is through the season, from 0 at the origin to 1."""
         require_one_column(self, x)
-        origin = wall_clock(x.new_full((), self.origin, dtype=torch.float64), self.zone)
-        return (wall_clock(x.double(), self.zone) - origin).remainder(self.period) / self.period
+        return clock_phases(x, self.period, self.origin, self.zone)
 
 
 class PeriodicLinearOperator(LowRankOperator):
@@ -121,11 +120,7 @@ class KnottedLinearOperator(LowRankOperator):
     copies_per_column = 8
 
     def _values(self, a: Tensor, b: Tensor, parameter: Tensor) -> Tensor:
-        knots = self.options["knots"]
-        (i, u), (j, v) = interpolate(a, knots), interpolate(b, knots)
-        rows, columns = i.to(a.dtype).unsqueeze(-1), j.to(a.dtype).unsqueeze(-2)
-        values = circular_hat(rows / knots, columns / knots, parameter.unsqueeze(-1))
-        return (u.unsqueeze(-1) * values * v.unsqueeze(-2)).sum((-2, -1))
+        return knotted_hat(a, b, parameter, self.options["knots"]).squeeze(-1)
 
     def _matrix(self) -> Tensor:
         if self.shape[-2:].numel() < self.options["knots"] ** 2:
@@ -137,17 +132,7 @@ class KnottedLinearOperator(LowRankOperator):
         knots = self.options["knots"]
         shape = torch.Size([*self.batch_shape, knots, knots])
         require_dense_memory(shape, x.dtype, x.device, 8, "Give the season fewer `knots`.")
-        # The covariance is circulant, so one row gives it all.
-        steps = torch.arange(knots, device=x.device)
-        row = circular_hat(steps.to(x.dtype) / knots, x.new_zeros(()), self.parameter[..., 0])
-        covariance = torch.cat([row, row], -1)[..., 1:].unfold(-1, knots, 1).flip(-2)
-        return Features(*interpolate(x, knots), covariance)
-
-
-def circular_hat(a: Tensor, b: Tensor, lengthscale: Tensor) -> Tensor:
-    """Return ``max(0, 1 - d / l)``, where ``d`` is the shorter way round from ``a`` to ``b``."""
-    apart = (a - b).abs()
-    return torch.relu(1 - torch.minimum(apart, 1 - apart) / lengthscale)
+        return Features(*interpolate(x, knots), circulant_hat(self.parameter[..., 0], knots))
 
 
 def circular_matmul(rows: Tensor, columns: Tensor, lengthscale: Tensor, rhs: Tensor) -> Tensor:
@@ -157,57 +142,3 @@ def circular_matmul(rows: Tensor, columns: Tensor, lengthscale: Tensor, rhs: Ten
     unrolled = torch.cat([columns - 1, columns, columns + 1], -2)
     local = hat_matmul(rows, unrolled, reach, torch.cat([rhs] * 3, -2))
     return torch.lerp(rhs.sum(-2, keepdim=True), local, reach / lengthscale)
-
-
-def distinct_phases(phases: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the distinct phases in ascending order, and which of them each entry is."""
-    phases = phases.detach()
-    values, inverse = torch.where(phases > 1 - SAME_PHASE, 0, phases).unique(return_inverse=True)
-    is_new = values.diff(prepend=values[:1] - 1) > SAME_PHASE
-    return values[is_new], (is_new.cumsum(0) - 1)[inverse]
-
-
-def interpolate(phases: Tensor, knots: int) -> tuple[Tensor, Tensor]:
-    """Return the two knots ``k / knots`` around each of ``(..., 1)`` phases, and their weights."""
-    place = phases * knots
-    below = (place.detach() + SAME_PHASE * knots).floor()
-    share = place - below
-    if not share.requires_grad and (share < SAME_PHASE * knots).all():
-        return below.long() % knots, torch.ones_like(share)  # On the knots, one each will do.
-    return torch.cat([below, below + 1], -1).long() % knots, torch.cat([1 - share, share], -1)
-
-
-_FIRST_DAY, _LAST_DAY = -25_000, 84_000  # From 1901 to 2199; outside, the offset stays as it is.
-_changes_by_zone: dict[str, tuple[np.ndarray, np.ndarray]] = {}
-
-
-def wall_clock(seconds: Tensor, zone: tzinfo | str | None) -> Tensor:
-    """Add the zone's offset from UTC at each moment."""
-    if zone is None:
-        return seconds
-    moments, offsets = (
-        torch.tensor(each, dtype=seconds.dtype, device=seconds.device)
-        for each in clock_changes(zone)
-    )
-    return seconds + offsets[torch.bucketize(seconds.detach().contiguous(), moments, right=True)]
-
-
-def clock_changes(zone: tzinfo | str) -> tuple[np.ndarray, np.ndarray]:
-    """Return the moments at which the clocks change, and the offsets before, between and after."""
-    if str(zone) not in _changes_by_zone:  # Not every kind of zone can be hashed.
-        days = _DAY * np.arange(_FIRST_DAY, _LAST_DAY, dtype=np.int64)
-        daily = _offsets(days, zone)
-        before = np.flatnonzero(np.diff(daily))
-        early, late = days[before], days[before + 1]
-        while (late - early > 1).any():
-            middle = (early + late) // 2
-            has_changed = _offsets(middle, zone) != daily[before]
-            early, late = np.where(has_changed, early, middle), np.where(has_changed, middle, late)
-        _changes_by_zone[str(zone)] = late, np.append(daily[before], daily[-1])
-    return _changes_by_zone[str(zone)]
-
-
-def _offsets(seconds: np.ndarray, zone: tzinfo | str) -> np.ndarray:
-    utc = pd.to_datetime(seconds, unit="s")
-    local = utc.tz_localize("UTC").tz_convert(zone).tz_localize(None)
-    return (local - utc).total_seconds().to_numpy()

@@ -17,9 +17,10 @@ from .._tensors import from_order, sorting, to_order
 from .block import BlockFactor
 from .block_plan import BlockPlan
 from .cholesky import CholeskyFactor
-from .covariance import CompactTerm, Covariance, HatTerm, WienerTerm
+from .covariance import CompactTerm, Covariance, FadingTerm, HatTerm, WienerTerm
 from .envelope import as_compact, best_order, envelope, short_groups
 from .factor import Factor, Gradients
+from .semiseparable import SemiseparableFactor
 from .tiled_factor import TiledFactor
 from .woodbury import WoodburyFactor
 
@@ -48,7 +49,7 @@ _SEQUENCE_WIDTH = 128
 # The share of the inputs' span from which a support leaves too few zeros.
 _LONGEST_SUPPORT = 0.5
 # The noise, as a share of the variance, that lets a prior with repeated inputs be factorised.
-_DRAW_NUGGET = 1e-11
+_DRAW_NUGGET, _FADING_NUGGET = 1e-11, 1e-9
 _BATCH_ENTRIES = 2**18  # Rows, or dense entries, of the candidates that share a factorisation.
 _BYTES_PER_ROW = 160  # For each term, before a solver knows the size of its factor.
 
@@ -85,7 +86,9 @@ def choose_solver(
 
 def _applicable(covariance: Covariance, is_forced: bool) -> tuple[str, ...]:
     """List the sparse solvers that can take a covariance, quickest first."""
-    terms, is_graph = covariance.terms, _is_graph(covariance)
+    terms, is_graph = covariance.terms, _shares_column(covariance)
+    if fading := [term for term in terms if isinstance(term, FadingTerm)]:
+        return ("semiseparable",) if len(fading) == len(terms) else ()
     if not terms or any(isinstance(term, WienerTerm) for term in terms):
         return ("graph",) if is_graph else ()
     tiled = _tiled_solvers(terms[0])
@@ -103,8 +106,8 @@ def _tiled_solvers(term: HatTerm | CompactTerm) -> tuple[str, ...]:
     return ("band", "block") if term.scale.is_cpu else ("block",)
 
 
-def _is_graph(covariance: Covariance) -> bool:
-    """Whether all terms are hats and Brownian motions of one column."""
+def _shares_column(covariance: Covariance) -> bool:
+    """Whether all terms are functions of the same one column."""
     terms = covariance.terms
     if any(isinstance(term, CompactTerm) for term in terms):
         return False
@@ -127,6 +130,8 @@ def factorize(covariance: Covariance, solvers: Sequence[str]) -> Factor:
 
 
 def _factorize_sorted(covariance: Covariance, solvers: Sequence[str]) -> Factor:
+    if solvers[0] == "semiseparable":
+        return SemiseparableFactor(covariance)
     # Importing the band and graph solvers imports Numba, which other problems do without.
     solvers = _without_compiling(covariance, solvers)
     if "band" in solvers and _is_lone_hat(covariance):
@@ -219,6 +224,17 @@ def compact_draws(term: CompactTerm, variances: Tensor, count: int) -> Tensor:
     return from_order(factor.draw(count), order)
 
 
+def fading_draws(term: FadingTerm, count: int) -> Tensor:
+    """Draw ``(members, n, count)`` values from a term. This has no gradient."""
+    order = sorting(term.x)
+    term = replace(term, **{field: to_order(getattr(term, field), order) for field in term.BY_ROW})
+    nugget = _FADING_NUGGET * term.variances(term.covariance)
+    factor = SemiseparableFactor(Covariance((term,), None, nugget))
+    if not factor.logdet.isfinite().all():
+        raise singular_error()
+    return from_order(factor.draw(count), order)
+
+
 class SortedFactor(Factor):
     """Takes rows in any order and any batch, and gives ``factorize`` one batch of sorted rows."""
 
@@ -244,6 +260,9 @@ class SortedFactor(Factor):
         return {
             name: self._batched(from_order(each, orders.get(name))) for name, each in found.items()
         }
+
+    def inverse_diagonal(self) -> Tensor:
+        return self._batched(from_order(self._inner.inverse_diagonal(), self._order))
 
     @property
     def can_invert_selectively(self) -> bool:
@@ -283,7 +302,7 @@ class SortedFactor(Factor):
 
 
 def _order_of_rows(covariance: Covariance) -> Tensor | None:
-    if _is_graph(covariance):
+    if _shares_column(covariance):
         return _order_of_points(covariance)
     return best_order([as_compact(term) for term in covariance.terms])
 
@@ -291,4 +310,4 @@ def _order_of_rows(covariance: Covariance) -> Tensor | None:
 def _order_of_points(covariance: Covariance) -> Tensor | None:
     """Sort by the first term's one column, if it has that. Tiled solvers sort for themselves."""
     first = next(iter(covariance.terms), None)
-    return sorting(first.x) if isinstance(first, HatTerm | WienerTerm) else None
+    return sorting(first.x) if isinstance(first, HatTerm | WienerTerm | FadingTerm) else None

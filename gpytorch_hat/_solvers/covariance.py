@@ -117,6 +117,11 @@ class Features(Term):
         """The number of them in a row."""
         return self.columns.size(-1)
 
+    def dense(self) -> Tensor:
+        """Return ``U``."""
+        zeros = self.values.new_zeros(*self.values.shape[:-1], self.rank)
+        return zeros.scatter_add_(-1, self.columns, self.values)
+
     def pick(self, weights: Tensor) -> Tensor:
         """Return the rows of ``weights`` that ``columns`` names, as ``(*batch, n, width, c)``."""
         picked = take(*align(weights, self.columns.flatten(-2).unsqueeze(-1)))
@@ -140,6 +145,29 @@ class Features(Term):
         loads = (self.values.unsqueeze(-1) * rhs.unsqueeze(-2)).flatten(-3, -2)
         out = loads.new_zeros(*loads.shape[:-2], self.rank, loads.size(-1))
         return out.scatter_add(-2, self.columns.flatten(-2).unsqueeze(-1).expand_as(loads), loads)
+
+
+@dataclass(frozen=True)
+class FadingTerm(Features):
+    """Features whose weights change: each one's correlation is ``exp(-rate * |x - x'|)``.
+
+    ``x`` has shape ``(*batch, n)``, and ``rates`` ``(*batch, rank)``. Only features of one rate
+    may covary. Of the tensors, ``covariance`` alone gets a gradient.
+    """
+
+    BY_ROW = ("columns", "values", "x")
+
+    x: Tensor
+    rates: Tensor
+
+    def member(self, index: int) -> "FadingTerm":
+        """Return one series of a batch."""
+        return FadingTerm(**{field: value[index] for field, value in vars(self).items()})
+
+    def take(self, rows: Tensor | slice) -> "FadingTerm":
+        """Return some rows of one series."""
+        columns, values, x = self.columns[rows], self.values[rows], self.x[rows]
+        return FadingTerm(columns, values, self.covariance, x, self.rates)
 
 
 @dataclass(frozen=True)
@@ -180,11 +208,14 @@ class Covariance:
 
 
 def add_covariances(parts: Sequence[Covariance]) -> Covariance:
-    """Describe the sum of covariances without noise. Their features stand side by side."""
+    """Describe the sum of covariances without noise."""
     terms = tuple(term for part in parts for term in part.terms)
     features = [part.features for part in parts if part.features]
-    if not features:
-        return Covariance(terms)
+    return Covariance(terms, side_by_side(features) if features else None)
+
+
+def side_by_side(features: Sequence[Features]) -> Features:
+    """Join features whose weights are independent of one another's."""
     rank = sum(each.rank for each in features)
     columns, blocks, first = [], [], 0
     for each in features:
@@ -193,4 +224,4 @@ def add_covariances(parts: Sequence[Covariance]) -> Covariance:
         blocks.append(torch.nn.functional.pad(each.covariance, (first, rank - stop)))
         first = stop
     values = torch.cat([each.values for each in features], -1)
-    return Covariance(terms, Features(torch.cat(columns, -1), values, torch.cat(blocks, -2)))
+    return Features(torch.cat(columns, -1), values, torch.cat(blocks, -2))

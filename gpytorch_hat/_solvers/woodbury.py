@@ -83,11 +83,11 @@ class WoodburyFactor(Factor):
     def __init__(self, covariance: Covariance, inner: Factor) -> None:
         assert covariance.features is not None
         self._terms, self._features, self._inner = covariance.terms, covariance.features, inner
-        columns, values, rank = self._features.columns, self._features.values, self._features.rank
+        values, rank = self._features.values, self._features.rank
         what = f"Solving for {rank:,} features at {inner.size:,} observations"
         size = 8 * _COPIES_OF_FEATURES * rank * values.shape[:-1].numel()
         require_memory(size, values.device, what, "Use fewer features or knots.")
-        dense = values.new_zeros(*values.shape[:-1], rank).scatter_add_(-1, columns, values)
+        dense = self._features.dense()
         self._solved = inner.solve(dense)
         self._weights = WeightPosterior(self._features.covariance, dense.mT @ self._solved)
         self.name, self.size = inner.name, inner.size

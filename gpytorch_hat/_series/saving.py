@@ -1,19 +1,25 @@
 """Whether a saved ``HatGP`` is the same model as another, in the same units.
 
-The last two functions recover what a ``state_dict`` of format 1 does not say.
+The last functions recover what a ``state_dict`` of format 1 or 2 does not say.
 """
 
+import itertools
 import math
+from datetime import tzinfo
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ._kernels.constraints import HEADROOM
-from ._kernels.gap_bounds import column_bounds
-from ._kernels.periodic import distinct_phases, interpolate
-from ._training_data import spread
+from .._kernels.constraints import HEADROOM
+from .._kernels.gap_bounds import column_bounds
+from .._operators.circle import distinct_phases, interpolate
+from .._training_data import spread
+from .._kernels.base import pop_structure
+from .._kernels.spread import Season
+from .._numbers import Column
+from .terms import Design
 
 _ROUNDING = 1e-4
 _OTHER_UNIT = 20.0  # A factor that other data in the same unit would hardly differ by.
@@ -87,10 +93,52 @@ def structure_difference(saved: dict[str, Any], own: dict[str, Any]) -> str | No
         return "it had the periods {}, and this has {}".format(*periods)
     if periods[0] and saved.get("zone", own["zone"]) != own["zone"]:
         return f"its time zone was {saved['zone']}, and this one's is {own['zone']}"
+    for key, none in (("covariates", []), ("transform", None)):
+        if saved.get(key, none) != own[key]:
+            return f"it had the {key} {saved.get(key, none)}, and this has {own[key]}"
     return unit_change(old, new)
 
 
-def format1_structure(state: dict[str, Tensor], prefix: str) -> dict[str, Any]:
+def structure(design: Design, columns: tuple[Column, ...], scales: Scales) -> dict[str, Any]:
+    """Describe a model, as its ``state_dict`` does."""
+    return {
+        "columns": [[each.name, each.kind] for each in columns],
+        "zone": str(columns[0].zone),
+        "periods": [each.period for each in design.seasons],
+        "knots": [[each.knots, each.origin] for each in design.seasons],
+        "has_wall_clock": all(each.zone for each in design.seasons),
+        "drift": design.drift,
+        "step": design.step,
+        "covariates": [effect for each in design.covariates for effect in each.effects],
+        "transform": design.transform,
+        "scales": scales,
+    }
+
+
+def saved_structure(state: dict[str, Tensor], prefix: str, times: Tensor) -> dict[str, Any]:
+    """Remove a model's structure from a state, and fill in what its format left unsaid."""
+    saved = pop_structure(state, prefix)
+    if saved is None and (saved := _format1_structure(state, prefix)):
+        saved["knots"] = [_format1_knots(times, period) for period in saved["periods"]]
+        saved["has_wall_clock"] = False
+    elif saved and "knots" not in saved:
+        names = (f"{prefix}covar_module.kernels.{k + 1}.base_kernel." for k in itertools.count())
+        seasons = (pop_structure(dict(state), next(names)) for _ in saved["periods"])
+        found = [each for each in seasons if each]
+        saved["knots"] = [[each["knots"], each["origin"]] for each in found]
+        saved["has_wall_clock"] = all(each["zone"] for each in found)
+    return saved
+
+
+def saved_design(saved: dict[str, Any], own: Design, zone: tzinfo | None) -> Design:
+    """Return a model's design with the terms of a saved structure."""
+    pairs = zip(saved["periods"], saved["knots"], strict=True)
+    zone = zone if saved["has_wall_clock"] else None
+    seasons = tuple(Season(period, *knots, zone) for period, knots in pairs)
+    return own._replace(seasons=seasons, drift=saved["drift"], step=saved.get("step"))
+
+
+def _format1_structure(state: dict[str, Tensor], prefix: str) -> dict[str, Any]:
     """Recover what can be known of the structure from the saved bounds."""
     hats = [
         key.removesuffix("upper_bound")
@@ -112,8 +160,8 @@ def format1_structure(state: dict[str, Tensor], prefix: str) -> dict[str, Any]:
     }
 
 
-def format1_season(times: Tensor, period: float) -> dict[str, Any]:
-    """Return the season that format 1 chose for these times. It counted elapsed time."""
+def _format1_knots(times: Tensor, period: float) -> tuple[int, float]:
+    """Return the knots and the origin that format 1 chose. It counted elapsed time."""
     origin = times.min().item()
     phases, _ = distinct_phases((times - origin).remainder(period) / period)
     knots = round(1 / phases.diff().min().item())
@@ -121,4 +169,4 @@ def format1_season(times: Tensor, period: float) -> dict[str, Any]:
     if not was_affordable or interpolate(phases.unsqueeze(-1), knots)[0].size(-1) > 1:
         samples = round(period / times.unique().diff().median().item())
         knots = min(max(samples, 8), 256)
-    return {"period": period, "knots": knots, "origin": origin, "zone": None}
+    return knots, origin

@@ -2,29 +2,55 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from ._errors import require_finite
-from ._kernels.gaps import line_gaps
-from ._numbers import Column, Series, Table, read_table
+from .._errors import require_finite
+from .._kernels.gaps import line_gaps
+from .._numbers import Column, Series, Table, read_table
 
 
 class Rows(NamedTuple):
-    """Inputs ``(n, d)``, targets ``(n,)``, and known noise: None, one variance, or one a row."""
+    """Inputs ``(n, d)``, targets ``(n,)``, known noise, and any covariates ``(n, k)``.
+
+    The noise is None, one variance, or one for each row.
+    """
 
     inputs: Tensor
     targets: Tensor
     noise: Tensor | None
     columns: tuple[Column, ...]
+    covariates: Tensor | None = None
+
+    @property
+    def train_inputs(self) -> tuple[Tensor, ...]:
+        """The arguments of the model's ``forward``."""
+        return (self.inputs,) if self.covariates is None else (self.inputs, self.covariates)
+
+    def take(self, chosen: Tensor) -> "Rows":
+        """Return some of the rows."""
+        return Rows(*(each[chosen] if _is_by_row(each) else each for each in self))
+
+    def joined(self, other: "Rows") -> "Rows":
+        """Return these rows and then the others, less any copies."""
+        pairs = zip(self, other, strict=True)
+        return _without_copies(Rows(*(torch.cat([a, b]) if _is_by_row(a) else a for a, b in pairs)))
+
+
+def _is_by_row(field: object) -> TypeGuard[Tensor]:
+    return isinstance(field, Tensor) and field.dim() > 0
 
 
 def read_rows(
-    x: Series, y: Series, noise: Series | float | None, like: Sequence[Column] | None = None
+    x: Series,
+    y: Series,
+    noise: Series | float | None,
+    covariates: Table | None,
+    like: Sequence[Column] | None = None,
 ) -> Rows:
     """Pair up the columns, and leave out the rows that have no target or are copies."""
     table = read_table(x, "x", like, resolved=True)
@@ -52,6 +78,7 @@ def read_rows(
     require_finite(inputs.where(kept.unsqueeze(-1), 0).squeeze(-1), "x")
     require_finite(targets.where(kept, 0), "y")
     require_finite(variances.where(kept, 0), "noise")
+    others = None if covariates is None else paired(covariates, labels, inputs)[kept]
     inputs, targets, variances = inputs[kept], targets[kept], variances[kept]
     if (variances < 0).any():
         raise ValueError(f"noise holds variances, but one is {variances.min():g}.")
@@ -59,10 +86,31 @@ def read_rows(
         if was_single:
             line_gaps(column.float(), False)  # Raises if float32 has lost the gaps.
 
-    kept = ~_find_copies(inputs, targets, variances)
-    is_shared = known.numel() == 1 and bool(known > 0)
-    variances = variances[0] if is_shared else variances[kept]
-    return Rows(inputs[kept], targets[kept], None if noise is None else variances, table.columns)
+    variances = variances[0] if known.numel() == 1 and known > 0 else variances
+    rows = Rows(inputs, targets, None if noise is None else variances, table.columns, others)
+    return _without_copies(rows)
+
+
+def paired(covariates: Table, labels: pd.Index | None, inputs: Tensor) -> Tensor:
+    """Return the covariates of each of the inputs, whose pandas index is ``labels``."""
+    own, count = covariates.labels, covariates.values.size(-2)
+    are_times = isinstance(own, pd.DatetimeIndex) and isinstance(labels, pd.DatetimeIndex)
+    if are_times and own.is_unique and (places := own.get_indexer(labels)).min(initial=0) >= 0:
+        return covariates.values[places].to(inputs)
+    if count != inputs.size(-2):
+        raise ValueError(f"x has {inputs.size(-2):,} rows, but covariates has {count:,}.")
+    return _aligned(covariates, labels, "covariates").to(inputs)
+
+
+def _without_copies(rows: Rows) -> Rows:
+    """Keep one of each set of copies of a record, with the mean of their covariates."""
+    records = _records(rows.inputs, rows.targets, rows.noise if _is_by_row(rows.noise) else None)
+    if records is None:
+        return rows
+    if rows.covariates is not None:
+        means = pd.DataFrame(rows.covariates.numpy(force=True)).groupby(records).transform("mean")
+        rows = rows._replace(covariates=rows.covariates.new_tensor(means.to_numpy()))
+    return rows.take(torch.tensor(~records.duplicated().to_numpy(), device=rows.targets.device))
 
 
 def _aligned(table: Table, labels: pd.Index | None, name: str) -> Tensor:
@@ -78,18 +126,16 @@ def _aligned(table: Table, labels: pd.Index | None, name: str) -> Tensor:
     return values[own.get_indexer(labels)]
 
 
-def _find_copies(inputs: Tensor, targets: Tensor, variances: Tensor) -> Tensor:
-    """Mark each row that repeats an earlier one in full, unless chance explains such rows."""
-    none = torch.zeros_like(targets, dtype=torch.bool)
+def _records(inputs: Tensor, targets: Tensor, noise: Tensor | None) -> pd.Series | None:
+    """Number the distinct rows, unless none repeats or chance explains those that do."""
     if (inputs[:, 0].diff() > 0).all() or len(inputs[:, 0].unique()) == len(inputs):
-        return none
+        return None
     frame = pd.DataFrame(inputs.numpy(force=True))
     place = frame.groupby(list(frame.columns)).ngroup()
     rows = pd.DataFrame({"place": place, "y": targets.numpy(force=True)})
-    copies = rows.assign(noise=variances.numpy(force=True)).duplicated().to_numpy()
-    if not copies.any() or _are_coincidences(rows):
-        return none
-    return torch.tensor(copies, device=targets.device)
+    whole = rows.assign(noise=0 if noise is None else noise.numpy(force=True))
+    records = whole.groupby(list(whole.columns)).ngroup()
+    return None if records.is_unique or _are_coincidences(rows) else records
 
 
 def _are_coincidences(rows: pd.DataFrame) -> bool:

@@ -1,25 +1,37 @@
-"""The terms that ``HatGP`` adds for seasons."""
+"""The periods of ``HatGP``'s seasons, and where their knots lie."""
 
 import math
+from collections.abc import Sequence
 from datetime import tzinfo
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ._kernels.constraints import LogInterval
-from ._kernels.gap_bounds import lengthscale_bound
-from ._kernels.hat import HatKernel
-from ._kernels.periodic import SAME_PHASE, PeriodicHatKernel, distinct_phases
-from ._numbers import Column, Series, read_table
+from .._kernels.spread import Season
+from .._numbers import Column, Series, read_table
+from .._operators.circle import SAME_PHASE, distinct_phases
+from .rows import Rows
 
-_OFF_GRID_KNOTS = 256
+_MOST_KNOTS, _COARSE_KNOTS = 366, 168  # A grid with more than the first gets the second.
 _MOST_GRID_KNOTS = 2500  # A week of five-minute samples has 2,016 phases.
 _FINER_THAN_SAMPLING = 2.5
 _MOST_OFF_GRID = 0.1  # The share of the rows that may miss a grid.
 _WORTH_A_FINER_GRID = 0.02  # The share of the rows that a finer grid must gain.
 
 
-def read_periods(periods: Series | None, columns: tuple[Column, ...]) -> list[float]:
+def find_seasons(
+    rows: Rows, periods: Series | None, knots: int | Sequence[int | None] | None
+) -> tuple[Season, ...]:
+    """Return a season for each period."""
+    lengths, counts = _read_periods(periods, rows.columns), np.array(knots, object).reshape(-1)
+    if len(counts) not in (1, len(lengths)):
+        raise ValueError(f"There are {len(lengths)} periods, but {len(counts)} counts of knots.")
+    pairs = zip(lengths, np.resize(counts, len(lengths)), strict=True)
+    return tuple(_find_season(rows.inputs[:, 0], *pair, rows.columns[0].zone) for pair in pairs)
+
+
+def _read_periods(periods: Series | None, columns: tuple[Column, ...]) -> list[float]:
     """Convert periods to the unit of the inputs."""
     if periods is None:
         return []
@@ -44,23 +56,28 @@ def read_periods(periods: Series | None, columns: tuple[Column, ...]) -> list[fl
     return lengths
 
 
-def season(
-    times: Tensor, period: float, knots: int | None, zone: tzinfo | None
-) -> PeriodicHatKernel:
-    """Return a periodic hat, by default with a knot at each phase of the times' grid."""
-    kernel = PeriodicHatKernel(period, origin=times.min().item(), zone=zone)
-    phases, which = distinct_phases(kernel.phases(times.unsqueeze(-1)).squeeze(-1))
+def _find_season(times: Tensor, period: float, knots: int | None, zone: tzinfo | None) -> Season:
+    """Place a season's knots: by default, one at each phase of the times' grid."""
+    if knots is not None and (knots < 2 or knots != int(knots)):
+        raise ValueError(f"knots must be a whole number of at least 2, but got {knots}.")
+    phases, which = distinct_phases(Season(period, 2, times.min().item(), zone).phases(times))
     if len(phases) < 2:
         raise ValueError(
             f"All inputs have the same phase of the period {period:g}; check its unit."
         )
     # A grid far finer than the sampling, such as that of the minutes, is not worth its cost.
     samples = period / times.unique().diff().median().item()
-    most = min(max(_OFF_GRID_KNOTS, round(_FINER_THAN_SAMPLING * samples)), _MOST_GRID_KNOTS)
-    grid_knots, on_grid = _find_grid(phases.cpu(), which.bincount().cpu(), most)
+    most = min(max(_COARSE_KNOTS, round(_FINER_THAN_SAMPLING * samples)), _MOST_GRID_KNOTS)
+    found, on_grid = _find_grid(phases.cpu(), which.bincount().cpu(), most)
     origin = times[on_grid.to(which.device)[which]].min().item()
-    knots = grid_knots if knots is None else knots
-    return PeriodicHatKernel(period, knots, origin, zone=zone).initialize_from_data(times)
+    default = found if found <= _MOST_KNOTS else _COARSE_KNOTS
+    return Season(period, int(knots or default), origin, zone)
+
+
+def usual_step(times: Tensor) -> float:
+    """Return the gap between distinct times that three in four do not exceed."""
+    gaps = times.unique().diff()
+    return gaps.kthvalue(math.ceil(0.75 * len(gaps))).values.item()
 
 
 def _find_grid(phases: Tensor, counts: Tensor, most: int) -> tuple[int, Tensor]:
@@ -79,20 +96,16 @@ def _find_grid(phases: Tensor, counts: Tensor, most: int) -> tuple[int, Tensor]:
             needed = max(enough, int(hits.max()) - math.ceil(_WORTH_A_FINER_GRID * rows))
             knots = candidates[hits >= needed][0]
             return int(knots), _on_grid(phases - anchor, knots)
-    return _OFF_GRID_KNOTS, torch.ones_like(phases, dtype=torch.bool)
+    return _off_grid_knots(phases), torch.ones_like(phases, dtype=torch.bool)
+
+
+def _off_grid_knots(phases: Tensor) -> int:
+    """Return about a knot for each cluster of phases, such as the months of a year."""
+    gaps = phases.diff(append=phases[:1] + 1).sort().values
+    gap = gaps[gaps.cumsum(0) >= 0.25][0].item()
+    return min(max(round(1 / gap), 2), _COARSE_KNOTS)
 
 
 def _on_grid(phases: Tensor, knots: Tensor) -> Tensor:
     places = phases * knots
     return (places - places.round()).abs() < SAME_PHASE * knots
-
-
-def drift_hat(times: Tensor, periods: list[float]) -> HatKernel:
-    """Return a hat that is slower than every season, and spans the shortest at least twice.
-
-    Left free, the likelihood spends it on short fluctuations, and it bridges no missing day.
-    """
-    floor = max(*periods, 2 * min(periods), lengthscale_bound(times).item())
-    lower = torch.full((1, 1), floor, dtype=torch.float64)
-    upper = 1e3 * lower.clamp_min((times.max() - times.min()).item())
-    return HatKernel(lengthscale_constraint=LogInterval(lower, upper, start=1.5 * lower))

@@ -1,0 +1,116 @@
+"""Newton's method for a model that is linear in its variances, by their average information.
+
+With ``a = C^-1 r`` and ``K_i`` the part of ``C`` that variance ``i`` scales, the mean of the observed
+and the expected information is ``(K_i a)^T C^-1 (K_j a) / 2``, which takes one solve for them all
+(Gilmour, Thompson and Cullis, 1995).
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from gpytorch.models import ExactGP
+from scipy.optimize import lsq_linear
+from torch import Tensor
+
+from .._errors import singular_error
+from .._kernels.seasonal import FadingKernel
+from .._kernels.sum import split_terms
+from .._operators.exact import NoisyLinearOperator
+from .._operators.memo import Memo
+from .._training_data import density_terms, keep_rows, observations, prior
+from .objective import Objective
+from .optimizers import OnStep
+from .views import cheaper_copy
+from .._kernels.anomalies import O
+
+_MOST_STEPS = 40
+_MOST_FALL = O('MF',0.95)  # Of a variance, in one step.
+_ENOUGH, _ENOUGH_PER_ROW = O('EN',0.3), 1e-4  # The nats that a further step must promise.
+_VIEW_ROWS, _VIEW_WINDOWS = 6000, 3
+
+
+def is_mixture(model: ExactGP) -> bool:
+    """Whether a model is made of fading mixtures, so that it has no lengthscale to search."""
+    return any(isinstance(module, FadingKernel) for module in model.modules())
+
+
+class ScoringObjective(Objective):
+    """An objective of one series, whose latest evaluation also gives its ``information``."""
+
+    _latest: tuple[NoisyLinearOperator, Tensor] | None = None
+
+    def _likelihood_terms(self) -> tuple[Tensor, Tensor, Tensor]:
+        self._latest = None  # Frees the last factor before the next is built.
+        covariance, residual, excess = observations(self.model, prior(self.model))
+        covariance = NoisyLinearOperator(covariance.prior, covariance.noise, Memo())
+        self._latest = covariance, residual.detach()
+        return density_terms(self.model, covariance, residual, excess)
+
+    @torch.no_grad()
+    def information(self) -> np.ndarray:
+        """Return the average information of the coordinates."""
+        assert self._latest is not None
+        (covariance, residual), self._latest = self._latest, None
+        model, coordinates, system = self.model, self.coordinates, covariance.system()
+        weights = system.solve(residual.unsqueeze(-1)).squeeze(-1)
+        slopes = weights.new_zeros(len(weights), len(coordinates.is_mean))
+        slopes[:, coordinates.is_noise] = (covariance.noise * weights).unsqueeze(-1)
+        slopes[:, coordinates.is_mean] = 2**0.5
+        for kernel, term in split_terms(model.covar_module, [torch.cat(model.train_inputs, -1)]):
+            if isinstance(kernel, FadingKernel) and kernel.raw_variance.requires_grad:
+                columns = coordinates.columns(kernel.raw_variance)
+                slopes[:, columns] = term.products_by_variance(weights) * kernel.variance
+        information = (slopes.mT @ system.solve(slopes)).numpy(force=True) / 2
+        # The mean is independent of the variances, in expectation.
+        return np.where(coordinates.is_mean == coordinates.is_mean[:, None], information, 0)
+
+
+def start_on_view(objective: Objective, on_evaluation: Callable[[], object]) -> np.ndarray:
+    """Return a start for a long series: the optimum of a few windows of it."""
+    times = objective.model.train_inputs[0][:, 0]
+    if len(times) < 3 * _VIEW_ROWS:
+        return objective.best_point
+    length, model = _VIEW_ROWS // _VIEW_WINDOWS, cheaper_copy(objective.model)
+    starts = np.linspace(0, len(times) - length, _VIEW_WINDOWS).astype(int)
+    order = times.argsort(stable=True)
+    keep_rows(model, torch.cat([order[start : start + length] for start in starts]))
+    view = ScoringObjective(model, on_evaluation)
+    climb_by_scoring(view, objective.best_point, lambda point: None)
+    return view.best_point
+
+
+def climb_by_scoring(objective: ScoringObjective, point: np.ndarray, on_step: OnStep) -> None:
+    """Leave the peak as the objective's best point."""
+    is_log, best = objective.coordinates.is_log, None
+    enough = max(_ENOUGH, _ENOUGH_PER_ROW * objective.targets.size(-1))
+    step, promise = np.zeros_like(point), np.inf
+    for _ in range(_MOST_STEPS):
+        trial = objective(point)
+        if best is None and not np.isfinite(trial.value):
+            raise singular_error()
+        if best is None or trial.value > best.value:
+            best = trial
+            on_step(best.point)
+            least = np.where(is_log, np.expm1(objective.coordinates.lower - best.point), -np.inf)[0]
+            least = np.where(is_log, np.maximum(least, -_MOST_FALL), least)
+            step, promise = _newton_step(best.gradient[0], objective.information(), least)
+        else:
+            step, promise = step / 3, promise / 3
+        if O('V',0): print(trial.value, promise)
+        if promise < enough:
+            return
+        point = best.point + np.where(is_log, np.log1p(np.where(is_log, step, 0)), step)
+
+
+def _newton_step(
+    gradient: np.ndarray, information: np.ndarray, least: np.ndarray
+) -> tuple[np.ndarray, float]:
+    """Maximise the quadratic model above the ``least`` step; return the step and its gain."""
+    units = np.sqrt(information.diagonal().clip(1e-200))
+    scaled = information / np.outer(units, units) + 1e-6 * np.eye(len(units))
+    root = np.linalg.cholesky(scaled).T
+    target = np.linalg.solve(root.T, gradient / units)
+    step = lsq_linear(root, target, (least * units, np.inf), method="bvls").x / units
+    step = np.maximum(step, least)
+    return step, float(gradient @ step - step @ information @ step / 2)

@@ -1,0 +1,1 @@
+"""The parts of ``HatGP``: its rows, covariates, transform, terms and saved states."""
