@@ -6,13 +6,13 @@ from typing import Any, Self
 
 import torch
 from gpytorch import settings
+from gpytorch.constraints import Interval
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.lazy import LazyEvaluatedKernelTensor
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood, Likelihood
 from gpytorch.likelihoods.noise_models import FixedGaussianNoise
-from gpytorch.constraints import Interval
-from linear_operator.operators import DiagLinearOperator
 from gpytorch.models import ExactGP
+from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
 from ._errors import require_target_vector
@@ -148,6 +148,11 @@ class ReadingLikelihood(GaussianLikelihood):
         times = as_numbers(x, "x").to(self.noise.device)
         scales = self.spread(times if times.dim() == 1 else times[..., 0])[..., QUICK]
         return DiagLinearOperator(self.noise * scales.square().to(self.noise))
+
+
+def is_robust(model: ExactGP) -> bool:
+    """Whether a model's rows may have an excess of noise."""
+    return isinstance(model.likelihood, ReadingLikelihood) and model.likelihood.excess is not None
 
 
 def _is_of_rows(likelihood: Likelihood, latent: MultivariateNormal, rows: Tensor) -> bool:

@@ -102,7 +102,8 @@ class HatGP(NeedsFloat64, ExactGP):
         design = Design(covariates=find_covariates(covariates), transform=transform)
         rows = _read(design, x, y, None if is_robust else noise, covariates)
         if seasons := find_seasons(rows, periods, knots):
-            design = design._replace(seasons=seasons, drift=drift, step=usual_step(rows.inputs))
+            step, centre = usual_step(rows.inputs), rows.inputs.median().item()
+            design = design._replace(seasons=seasons, drift=drift, step=step, centre=centre)
         self._build(design._replace(is_robust=is_robust), rows)
 
     def _build(self, design: Design, rows: Rows) -> None:
@@ -339,7 +340,10 @@ class HatGP(NeedsFloat64, ExactGP):
 
     def _is_gpytorch_inputs(self, inputs: Any) -> TypeGuard[Sequence[Tensor]]:
         """Whether these are the arguments of ``forward``, as GPyTorch holds them."""
-        is_sequence = isinstance(inputs, tuple | list) and len(inputs) in (1, len(self.train_inputs))
+        is_sequence = isinstance(inputs, tuple | list) and len(inputs) in (
+            1,
+            len(self.train_inputs),
+        )
         return is_sequence and all(map(torch.is_tensor, inputs))
 
     @property
@@ -382,7 +386,9 @@ class HatGP(NeedsFloat64, ExactGP):
                 self.likelihood = RowNoiseLikelihood(known).train(self.training)
         if "_design" not in state:  # Formats 1 and 2.
             hats = (each for each in self.modules() if isinstance(each, PeriodicHatKernel))
-            seasons = tuple(Season(**{key: getattr(h, key) for key in Season._fields}) for h in hats)
+            seasons = tuple(
+                Season(**{key: getattr(h, key) for key in Season._fields}) for h in hats
+            )
             has_drift = bool(seasons) and len(self.covar_module.kernels) > 1 + len(seasons)
             self._design = Design(seasons, has_drift)
             self.register_load_state_dict_post_hook(HatGP._follow_rows)

@@ -100,9 +100,9 @@ class ModelCopy:
         """Return the prior at ``x``."""
         return self.model.forward(*self._transformed(self.complete(x)))
 
-    def exact_terms(self, x: Series) -> ExactTerms:
-        """Return the model as a sum of exact terms, whatever its kernel, for points ``x``."""
-        test = self.prior(x)
+    def exact_terms(self, inputs: Sequence[Tensor]) -> ExactTerms:
+        """Return the model as a sum of exact terms, whatever its kernel, for complete inputs."""
+        test = self.model.forward(*self._transformed(inputs))
         lazies = [dist.lazy_covariance_matrix for dist in (self._latent, test)]
         is_plain = all(isinstance(lazy, LazyEvaluatedKernelTensor) for lazy in lazies)
         if not is_plain or len(test.event_shape) > 1:

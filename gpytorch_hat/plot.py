@@ -14,23 +14,37 @@ from gpytorch.kernels import Kernel
 from gpytorch.models import ExactGP
 from matplotlib.axes import Axes
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+from matplotlib.ticker import FixedLocator
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from ._backtest import rolling_forecasts
 from ._diagnostics.components import components as _components
+from ._diagnostics.leave_one_out import FAR_OUT, leave_one_out
 from ._diagnostics.monitor import DeformationMonitor
+from ._diagnostics.wording import length
 from ._fitting.profile import lengthscale_kernel, lml_profile
 from ._kernels.gaps import line_gaps
 from ._kernels.sum import evaluate
+from ._model import HatGP
 from ._model_copy import predicting_copy, training_copy
 from ._numbers import Series, as_numbers, read_table
 from ._training_data import clock, columns, prior
 
-__all__ = ["components", "history", "kernel_matrix", "posterior", "profile"]
+__all__ = [
+    "backtest",
+    "components",
+    "history",
+    "kernel_matrix",
+    "posterior",
+    "profile",
+    "residuals",
+]
 
 _COLUMNS = 1500  # More points across than a figure has pixels.
 _DOTS = 20_000  # From here on, observations are drawn as a density.
 _MATRIX = 500
+_SCORE_TICKS = [sign * size for size in (0, 2, 5, 20, 100, 1000, 10_000) for sign in (-1, 1)]
 
 
 def posterior(
@@ -60,13 +74,7 @@ def posterior(
         before, after = map(_array, private.variances(grid))
 
     ax = ax or _new_axes()
-    if shown.sum() <= _DOTS:
-        size = np.clip(60 / np.sqrt(1 + shown.sum()), 1, 5)
-        ax.plot(x[shown] / day, y[shown], ".", color="0.25", markersize=size, label="observation")
-    else:
-        counts, across, up = np.histogram2d(x[shown] / day, y[shown], (_COLUMNS // 3, 200))
-        density = np.ma.masked_equal(np.log1p(counts.T), 0)
-        ax.pcolormesh(across, up, density, cmap="Greys", vmin=-1, rasterized=True)
+    _dots(ax, x[shown] / day, y[shown], "observation")
     _band(
         ax,
         grid / day,
@@ -106,14 +114,61 @@ def components(
         raise ValueError(f"The model has {len(terms)} terms, but got {len(axes)} axes.")
     for ax, term in zip(axes, terms, strict=True):
         _band(ax, grid / _unit(model), _array(term.mean), _array(term.variance), None, linewidth=1)
-        name = type(term.kernel).__name__
-        if hasattr(term.kernel, "period"):
-            name += f", period {term.kernel.period:g}"
+        name = term.name
         if term.kernel.has_lengthscale:
-            name += f", lengthscale {term.kernel.lengthscale.max():.3g}"
+            name += (
+                f", lengthscale {length(term.kernel.lengthscale.max().item(), columns(model)[0])}"
+            )
         ax.set_title(name, loc="left", fontsize="medium")
         _set_range(ax, model, grid)
     return axes
+
+
+def residuals(model: ExactGP, limits: Series | None = None, ax: Axes | None = None) -> Axes:
+    """Draw a 1-D model's leave-one-out errors, in deviations, with any outliers marked.
+
+    Beyond five deviations the scale is logarithmic. The arguments are those of :func:`posterior`.
+    """
+    x, y = _observations(model)
+    grid, day, others = _grid(model, x, limits), _unit(model), leave_one_out(model)
+    is_known = _array(model.train_targets.isfinite()).astype(bool)
+    scores = (y - _array(others.mean)[is_known]) / _array(others.stddev)[is_known]
+    shown, is_far = (x >= grid[0]) & (x <= grid[-1]), np.abs(scores) > FAR_OUT
+
+    ax = ax or _new_axes()
+    ax.axhspan(-1.96, 1.96, alpha=0.25, linewidth=0, zorder=0, label="95% band")
+    _dots(ax, x[shown & ~is_far] / day, scores[shown & ~is_far], "reading")
+    if (far := shown & is_far).any():
+        ax.plot(x[far] / day, scores[far], ".", color="C3", label="outlier")
+        ax.set_yscale("symlog", linthresh=FAR_OUT, linscale=2)
+        ax.yaxis.set_major_locator(FixedLocator(_SCORE_TICKS))
+        ax.yaxis.set_major_formatter("{x:g}")
+    ax.set_ylabel("leave-one-out error, deviations")
+    _set_range(ax, model, grid)
+    return _legend(ax)
+
+
+def backtest(
+    model: HatGP, horizon: Series, origins: int = 8, ax: Axes | None = None, *, refit: bool = False
+) -> Axes:
+    """Draw the forecasts of :func:`gpytorch_hat.backtest`, whose arguments these are."""
+    table, day = rolling_forecasts(model, horizon, origins, refit, 0.95, True), _unit(model)
+    own, usual = (table[table["method"] == name] for name in ("model", "seasonal mean"))
+    breaks = np.flatnonzero(np.diff(own["origin"])) + 1
+
+    def broken(values: ArrayLike) -> np.ndarray:
+        return np.insert(np.asarray(values, float), breaks, np.nan)
+
+    ax, x = ax or _new_axes(), broken(own["x"] / day)
+    _dots(ax, own["x"].to_numpy() / day, own["y"].to_numpy(), "reading")
+    (line,) = ax.plot(x, broken(own["mean"]), linewidth=1.2, label="forecast")
+    band: dict[str, Any] = {"color": line.get_color(), "alpha": 0.25, "linewidth": 0}
+    ax.fill_between(x, broken(own["lower"]), broken(own["upper"]), label="95% band", **band)
+    ax.plot(x, broken(usual["mean"]), "--", linewidth=0.8, label="seasonal mean")
+    starts = own["origin"].unique() / day
+    ax.vlines(starts, 0, 1, "0.8", transform=ax.get_xaxis_transform(), zorder=0, label="origin")
+    _set_range(ax, model, np.array([own["origin"].min(), own["x"].max()]))
+    return _legend(ax)
 
 
 def profile(
@@ -223,6 +278,16 @@ def _set_range(ax: Axes, model: ExactGP, grid: np.ndarray) -> None:
     if times := clock(model):
         ax.xaxis_date(times.zone)
         ax.xaxis.set_major_formatter(ConciseDateFormatter(AutoDateLocator(times.zone), times.zone))
+
+
+def _dots(ax: Axes, x: np.ndarray, y: np.ndarray, label: str) -> None:
+    if len(x) <= _DOTS:
+        size = np.clip(60 / np.sqrt(1 + len(x)), 1, 5)
+        ax.plot(x, y, ".", color="0.25", markersize=size, label=label)
+    else:
+        counts, across, up = np.histogram2d(x, y, (_COLUMNS // 3, 200))
+        density = np.ma.masked_equal(np.log1p(counts.T), 0)
+        ax.pcolormesh(across, up, density, cmap="Greys", vmin=-1, rasterized=True)
 
 
 def _band(

@@ -1,7 +1,8 @@
 """The posterior of each term of a sum."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from gpytorch.kernels import Kernel
@@ -18,6 +19,7 @@ from .._operators.terms import LowRankOperator
 from .._solvers.covariance import Features
 from .._solvers.factor import System
 from .._tensors import block_size
+from .wording import term_names
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Component:
             a polynomial those are its monomials, lowest degree first, and for a season with
             knots its values there. Otherwise None.
         weight_covariance: The posterior covariance of those weights, or None.
+        name: What the term is, such as ``"short term"``, ``"daily season"`` or ``"drift"``; in a
+            model of your own, mostly its kernel's class.
     """
 
     kernel: Kernel
@@ -39,6 +43,7 @@ class Component:
     variance: Tensor
     weight_mean: Tensor | None = None
     weight_covariance: Tensor | None = None
+    name: str = ""
 
 
 @dataclass(frozen=True)
@@ -52,38 +57,39 @@ class Components:
     terms: tuple[Component, ...]
 
 
-def components(model: ExactGP, x: Series) -> Components:
+def components(model: ExactGP, x: Series, covariates: Any = None) -> Components:
     """Return the exact posterior of each term of the model's kernel, in the order of the sum.
 
     Args:
         model: An ``ExactGP`` whose kernel is a :class:`SumKernel` or a stock sum; nested sums
             are taken apart too. It is left as it was.
         x: Points of shape ``(m,)`` or ``(*batch, m, d)``.
+        covariates: Those of the points, for a ``HatGP`` that has any; by default the nearest row's.
 
     Raises:
         TypeError: If the model's ``forward`` does not return a kernel's own output.
     """
     with predicting_copy(model) as private:
-        train, weights, prior_mean, asked, kernels = private.exact_terms(x)
+        inputs = private.complete(x) if covariates is None else model._inputs(x, covariates)
+        train, weights, prior_mean, asked, kernels = private.exact_terms(inputs)
         system = train.system()
 
         originals = dict(zip(private.model.modules(), model.modules(), strict=True))
-        terms = []
+        terms, names = [], term_names(model, kernels)
         for k, (kernel, operator) in enumerate(zip(kernels, asked.terms, strict=True)):
             posterior = PosteriorLinearOperator(operator, train, term=k)
             mean = posterior.compact().cross().product(weights).squeeze(-1)
             moments: tuple[Tensor, ...]
             if isinstance(operator, DotLinearOperator | KnottedLinearOperator):
-                moments = _feature_moments(train.prior.terms[: k + 1], operator, system, weights)
+                moments = feature_moments(train.prior.terms[: k + 1], operator, system, weights)
             else:
                 moments = (posterior.diagonal().clamp_min(0),)
-            terms.append(
-                Component(originals[kernel], *(t.to(asked.dtype) for t in (mean, *moments)))
-            )
+            moments = tuple(each.to(asked.dtype) for each in (mean, *moments))
+            terms.append(replace(Component(originals[kernel], *moments), name=names[k]))
         return Components(prior_mean, tuple(terms))
 
 
-def _feature_moments(
+def feature_moments(
     observed: Sequence[PointwiseOperator], asked: PointwiseOperator, system: System, weights: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the variance at the queries, and the mean and covariance of the features' weights.

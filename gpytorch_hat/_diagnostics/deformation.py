@@ -11,6 +11,7 @@ from .._kernels.gaps import line_gaps
 from .._kernels.hat import HatLinearOperator
 from .._model_copy import ModelCopy, predicting_copy
 from .._numbers import Series, read_table
+from .._operators.fading import FadingOperator
 from .._training_data import clock, columns, hyperparameters
 from .report import DeformationReport, Status
 from .variance_peak import SAMPLE, PeakSearch, Ranking, search_box, search_line
@@ -112,6 +113,8 @@ def _ranking(private: ModelCopy) -> Ranking:
     if not private.has_cheap_variances:
         return "widest"
     terms = list(private.train.prior.terms) if private.is_exact else []
+    if any(isinstance(term, FadingOperator) for term in terms):
+        return "once"
     is_lone_hat = [*map(type, terms)] == [HatLinearOperator]
     if is_lone_hat and torch.equal(*private.train.noise.aminmax(dim=-1)):
         # A model may warp its inputs.

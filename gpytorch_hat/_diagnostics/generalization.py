@@ -40,7 +40,7 @@ def generalization_error(
     with predicting_copy(model) as private:
         if true_kernel is None:
             return private.variances(x).posterior.squeeze(-1).clamp_min(0)
-        train, _, _, test, _ = private.exact_terms(x)
+        train, _, _, test, _ = private.exact_terms(private.complete(x))
         system, inputs, queries = train.system(), private.inputs[0], private.complete(x)[0]
         noise = train.noise if true_noise is None else torch.as_tensor(true_noise).to(train.noise)
 

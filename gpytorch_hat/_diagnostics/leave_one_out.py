@@ -5,6 +5,7 @@ from gpytorch.models import ExactGP
 from torch import Tensor
 from torch.distributions import Normal
 
+from .._exact_gp import is_robust
 from .._model_copy import ModelCopy, predicting_copy
 from .._operators.exact import as_exact
 from .._training_data import known_rows
@@ -17,8 +18,9 @@ def leave_one_out(model: ExactGP) -> Normal:
     """Return the predictive distribution of each observation, given all the others.
 
     It includes the noise, and has the shape and the units of ``model.train_targets``; where a
-    target is NaN, so is the result. The kernel stays as it is, and so does the model. This costs
-    about one training step.
+    target is NaN, so is the result. The kernel stays as it is, and so does the model. Under
+    robust noise it is that of an ordinary reading, so that wild ones stand out. This costs about
+    one training step.
 
     Example:
         >>> from gpytorch_hat import HatGP
@@ -43,6 +45,8 @@ def held_out(private: ModelCopy) -> tuple[Tensor, Tensor]:
     precisions = as_exact(private.train).system().factor.inverse_diagonal()
     errors = private.weights.squeeze(-1) / precisions
     errors, variances = (private.like_targets(each) for each in (errors, 1 / precisions))
+    if is_robust(private.model):  # A row's excess comes from its own target.
+        variances = variances - private.model.likelihood.excess.noise
     is_missing = private.model.train_targets.isnan()
     return errors.masked_fill(is_missing, torch.nan), variances.masked_fill(is_missing, torch.nan)
 

@@ -62,14 +62,19 @@ class DeformationReport:
         """``1 - ratio``: the paper's least gap between the variances, as a share of the prior's."""
         return 1 - self.ratio
 
-    def __str__(self) -> str:
+    @property
+    def peak(self) -> str:
+        """The ``ratio`` and its ``location``, in words."""
         many = isinstance(self.location, tuple)
         coordinates = self.location if isinstance(self.location, tuple) else (self.location,)
         place = ", ".join(f"{value:.{4 if many else 10}g}" for value in coordinates)
         place = str(self._clock.time(coordinates[0])) if self._clock else place
+        return f"posterior / prior variance: at most {self.ratio:.3f}, at x = {place}"
+
+    def __str__(self) -> str:
         lines = [
             f"{self.status}: {_FINDINGS[self.status]}",
-            f"  posterior / prior variance: at most {self.ratio:.3f}, at x = {place}",
+            f"  {self.peak}",
             f"  range at or past {1 - self.threshold:g}: {self.fraction:.1%}",
             f"  relative training error: {self.training_error:.3f}",
         ]

@@ -18,8 +18,9 @@ _REFINED, _FEW_REFINED = 300, 32  # Gaps that are searched in full.
 _NEIGHBOURHOODS = (2, 6, 20, 100)  # Gaps to either side, over which inputs may be sparse.
 
 # How the worst gaps are found: from the inputs alone, from the variance at every midpoint, or, if
-# that would take a solve each, at the midpoints of the widest.
-Ranking = Literal["inputs", "midpoints", "widest"]
+# that would take a solve each, at the midpoints of the widest. "once" stops at those, for a
+# kernel without kinks whose every pass is costly.
+Ranking = Literal["inputs", "midpoints", "widest", "once"]
 
 PeakSearch = Generator[Tensor, Tensor, None]
 
@@ -49,10 +50,12 @@ def search_line(
     if ranking == "inputs":
         worst = _sparsest(starts, widths)
     else:
-        if ranking == "widest":
+        if ranking != "midpoints":
             widest = torch.cat([_largest(widths, SAMPLE), owner]).unique()
             starts, widths = starts[widest], widths[widest]
         ratios = yield torch.cat([first, starts + widths / 2])[:, None]
+        if ranking == "once":
+            return
         count = _FEW_REFINED if ranking == "widest" else _REFINED
         worst, first = _largest(ratios[len(first) :], count).sort().values, first[:0]
 

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import get_args
 
 import numpy as np
@@ -12,16 +11,21 @@ from gpytorch.models import ExactGP
 from linear_operator.utils.errors import NanError, NotPSDError
 
 from .._diagnostics.deformation import diagnose
-from .._diagnostics.report import DeformationReport
+from .._diagnostics.problems import find_problems
+from .._diagnostics.summary import covariate_effects, summarise
+from .._exact_gp import is_robust
 from .._kernels.compact import CompactKernel
 from .._kernels.constraints import LogInterval
+from .._kernels.spread import measure_spread
 from .._model_copy import predicting_copy
 from .._training_data import observed_rows, require_exact_gp
 from .lengthscales import Lengthscale, bind_kernels, free_lengthscales
 from .newton import new_search
 from .objective import Objective
 from .progress import Progress
+from .result import FitResult
 from .robust import reweight
+from .scoring import ScoringObjective, climb_by_scoring, fresh_start, is_mixture
 from .search import ADAM_STEPS, Method, Search
 from .tapers import start_in_range, tapered_lengthscales
 from .views import Views, with_coarse_knots
@@ -31,47 +35,6 @@ _NEAR_FLOOR = 0.05  # The same for the noise.
 _NEGLIGIBLE_NOISE = 1e-7  # As a share of the targets' variance.
 _DIVERGED, _DIVERGED_LOG = 1e30, 1e3  # Raw values: any, and those that are logarithms.
 _CANNOT_COMPUTE = MemoryError, torch.cuda.OutOfMemoryError, NanError, NotPSDError
-
-
-@dataclass(frozen=True)
-class FitResult:
-    """What :func:`fit` found. Printing it gives a summary.
-
-    Attributes:
-        log_likelihood: The log marginal likelihood in nats, summed over any batch, without priors.
-        deformation: The report on the fitted model.
-        bound_binds: Whether a lengthscale ended on one of its bounds.
-        stopped: Whether the callback ended the search.
-        terms: The model's kernels, each with the choices that define it, such as its knots.
-        noise_floor: The lower bound of the noise's constraint, if that held the noise up.
-    """
-
-    log_likelihood: float
-    deformation: DeformationReport
-    bound_binds: bool
-    stopped: bool
-    terms: tuple[str, ...] = ()
-    noise_floor: float | None = None
-
-    def __str__(self) -> str:
-        lines = [f"log likelihood: {self.log_likelihood:,.2f} nats"]
-        lines += [f"  term: {term}" for term in self.terms]
-        for name, value in self.deformation.hyperparameters.items():
-            if value.numel() <= 10:
-                unit = " s" if self.deformation._clock and name.endswith("lengthscale") else ""
-                numbers = ", ".join(f"{v:.4g}{unit}" for v in value.flatten().tolist())
-                lines.append(f"  {name}: {numbers}")
-        if self.bound_binds:
-            lines.append("  A lengthscale is on its bound: the likelihood alone would go past it.")
-        if self.noise_floor is not None:
-            lines.append(
-                f"  The noise is held up by its constraint's floor of {self.noise_floor:.3g}, so "
-                "the bands may be too wide. Standardise the targets, or give the likelihood a "
-                "lower floor: `noise_constraint=GreaterThan(1e-8 * y.var())`."
-            )
-        if self.stopped:
-            lines.append("  The callback stopped the search early.")
-        return "\n".join([*lines, str(self.deformation)])
 
 
 class _Stopped(Exception):
@@ -94,7 +57,9 @@ def fit(
         model: Any ``ExactGP``.
         method: ``"scan"`` searches each bounded lengthscale over its whole range and climbs
             the best peaks; a long series is scanned on some of its rows. ``"lbfgs"`` and
-            ``"adam"`` climb from the present lengthscale to the nearest peak.
+            ``"adam"`` climb from the present lengthscale to the nearest peak. A seasonal
+            ``HatGP`` has only variances, and takes Newton steps: ``"scan"`` from a fresh start,
+            and ``"lbfgs"`` from the present one.
         callback: Called with the model after each step of a climb on all the rows. If it
             returns ``True`` the search stops.
         progress: Whether a run that lasts more than two seconds shows a progress bar.
@@ -112,37 +77,45 @@ def fit(
     with _training(model), _undone_on_failure(model):
         _reset_diverged(model)
         with Progress(progress) as bar:
-            reweight(model)
-            with observed_rows(model):
-                objective, lengthscales, stopped = _climb(model, method, callback, bar)
+            objective, lengthscales, stopped = _maximise(model, method, callback, bar)
             bar.begin("checking", 1, 1)
+            floor = _noise_floor(objective)
             with predicting_copy(model.eval()) as private:
                 log_likelihood, report = private.log_likelihood(), diagnose(private)
+                problems = find_problems(private, report, floor)
+                effects = covariate_effects(private)
+                summary = summarise(private, effects)
 
     coordinates, columns = objective.coordinates, [length.column for length in lengthscales]
     room = np.minimum(
         objective.best_point - coordinates.lower, coordinates.upper - objective.best_point
     )
     binds = bool((room[:, columns] < _BINDS).any())
-    return FitResult(log_likelihood, report, binds, stopped, _terms(model), _noise_floor(objective))
+    return FitResult(
+        log_likelihood, report, binds, stopped, _terms(model), floor, problems, effects, summary
+    )
 
 
-def _climb(model, method, callback, bar):
-    from .scoring import is_mixture, ScoringObjective, climb_by_scoring, start_on_view
-    from .._kernels.spread import measure_spread
-    if is_mixture(model):
-        o = ScoringObjective(model, bar.count)
-        climb_by_scoring(o, start_on_view(o, bar.count), lambda p: None)
-        o.coordinates.write(o.best_point)
-        return o, [], False
-    objective, lengthscales = _prepare(model, bar)
-    return objective, lengthscales, _search(objective, lengthscales, method, callback, bar)
+def _maximise(
+    model: ExactGP, method: Method, callback: Callable[[ExactGP], object] | None, bar: Progress
+) -> tuple[Objective, list[Lengthscale], bool]:
+    """Search; under robust noise twice, with the rows weighted anew before and after each."""
+    measure_spread(model)
+    reweight(model)
+    for is_first in (True, False)[: 1 + is_robust(model)]:
+        with observed_rows(model):
+            objective, lengthscales = _prepare(model, bar)
+            stopped = _search(objective, lengthscales, method, callback, bar, is_first)
+        reweight(model)
+        if stopped:
+            break
+    return objective, lengthscales, stopped
 
 
 def _prepare(model: ExactGP, bar: Progress) -> tuple[Objective, list[Lengthscale]]:
     """Set the bounds, and return the objective with the lengthscales to search."""
     kernels = bind_kernels(model)
-    objective = Objective(model, bar.count)
+    objective = (ScoringObjective if is_mixture(model) else Objective)(model, bar.count)
     tapered = tapered_lengthscales(model, objective.coordinates)
     objective.best_point = objective.coordinates.clip(start_in_range(tapered, objective.best_point))
     return objective, free_lengthscales(kernels, objective, tapered)
@@ -154,6 +127,7 @@ def _search(
     method: Method,
     callback: Callable[[ExactGP], object] | None,
     bar: Progress,
+    is_first: bool,
 ) -> bool:
     """Move the model to the best point that is found; return whether the callback stopped that."""
     model, rough = objective.model, objective
@@ -168,7 +142,13 @@ def _search(
                 raise _Stopped
 
     try:
-        _run(new_search(rough, lengthscales, on_step), method, bar)
+        if isinstance(objective, ScoringObjective) and method != "adam":
+            bar.begin("climbing", 0.8, 6)
+            is_afresh = method == "scan" and is_first
+            start = fresh_start(objective, bar.count) if is_afresh else objective.best_point
+            climb_by_scoring(objective, start, on_step)
+        else:
+            _run(new_search(rough, lengthscales, on_step), method, bar)
         if rough is not objective:
             bar.begin("refining on all knots", 0.8, 20)
             Search(objective, lengthscales, on_step).refine(rough.best_point)

@@ -8,9 +8,9 @@ _FORMAT = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
 class Progress:
     """Each stage has a share of the bar. It nears the end of that, and jumps there when done."""
 
-    def __init__(self, is_shown: bool) -> None:
+    def __init__(self, is_shown: bool, name: str = "fit") -> None:
         options = {"total": 1.0, "delay": 2, "leave": False, "miniters": 0, "bar_format": _FORMAT}
-        self._bar = tqdm(desc="fit", disable=not is_shown, **options)
+        self._bar = tqdm(desc=name, disable=not is_shown, **options)
         self._position, self._end, self._pace = 0.0, 0.0, 0.0
 
     def begin(self, name: str, share: float, evaluations: int) -> None:

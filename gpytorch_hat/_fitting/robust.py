@@ -4,17 +4,12 @@ import torch
 from gpytorch.models import ExactGP
 
 from .._diagnostics.leave_one_out import FAR_OUT, held_out, typical_size
-from .._exact_gp import ReadingLikelihood
+from .._exact_gp import is_robust
 from .._model_copy import predicting_copy
 
 # A wild reading also makes its neighbours look wrong, until it has lost its own weight.
 _ROUNDS = 4
 _MOST_INFLATION = 1e8
-
-
-def is_robust(model: ExactGP) -> bool:
-    """Whether a model's rows may have an excess of noise."""
-    return isinstance(model.likelihood, ReadingLikelihood) and model.likelihood.excess is not None
 
 
 def reweight(model: ExactGP) -> None:
@@ -28,8 +23,7 @@ def reweight(model: ExactGP) -> None:
     excess.noise = torch.zeros_like(model.train_targets)
     for _ in range(_ROUNDS):
         with predicting_copy(model) as private:
-            errors, variances = held_out(private)
-        usual = variances - excess.noise
+            errors, usual = held_out(private)
         scores = errors / usual.sqrt()
         inflation = (scores / (FAR_OUT * typical_size(scores))).pow(4).clamp(1, _MOST_INFLATION)
         excess.noise = (usual * (inflation - 1)).to(excess.noise)

@@ -22,11 +22,10 @@ from .._training_data import density_terms, keep_rows, observations, prior
 from .objective import Objective
 from .optimizers import OnStep
 from .views import cheaper_copy
-from .._kernels.anomalies import O
 
 _MOST_STEPS = 40
-_MOST_FALL = O('MF',0.95)  # Of a variance, in one step.
-_ENOUGH, _ENOUGH_PER_ROW = O('EN',0.3), 1e-4  # The nats that a further step must promise.
+_MOST_FALL = 0.95  # Of a variance, in one step.
+_ENOUGH, _ENOUGH_PER_ROW = 0.3, 1e-4  # The nats that a further step must promise.
 _VIEW_ROWS, _VIEW_WINDOWS = 6000, 3
 
 
@@ -66,17 +65,20 @@ class ScoringObjective(Objective):
         return np.where(coordinates.is_mean == coordinates.is_mean[:, None], information, 0)
 
 
-def start_on_view(objective: Objective, on_evaluation: Callable[[], object]) -> np.ndarray:
-    """Return a start for a long series: the optimum of a few windows of it."""
-    times = objective.model.train_inputs[0][:, 0]
+def fresh_start(objective: Objective, on_evaluation: Callable[[], object]) -> np.ndarray:
+    """Return the point of a new model; for a long series, the optimum of a few windows of it."""
+    coordinates, times = objective.coordinates, objective.model.train_inputs[0][:, 0]
+    for raw in coordinates.parameters:
+        raw.data.zero_()
+    start = coordinates.clip(coordinates.read())
     if len(times) < 3 * _VIEW_ROWS:
-        return objective.best_point
+        return start
     length, model = _VIEW_ROWS // _VIEW_WINDOWS, cheaper_copy(objective.model)
     starts = np.linspace(0, len(times) - length, _VIEW_WINDOWS).astype(int)
     order = times.argsort(stable=True)
     keep_rows(model, torch.cat([order[start : start + length] for start in starts]))
     view = ScoringObjective(model, on_evaluation)
-    climb_by_scoring(view, objective.best_point, lambda point: None)
+    climb_by_scoring(view, start, lambda point: None)
     return view.best_point
 
 
@@ -97,7 +99,6 @@ def climb_by_scoring(objective: ScoringObjective, point: np.ndarray, on_step: On
             step, promise = _newton_step(best.gradient[0], objective.information(), least)
         else:
             step, promise = step / 3, promise / 3
-        if O('V',0): print(trial.value, promise)
         if promise < enough:
             return
         point = best.point + np.where(is_log, np.log1p(np.where(is_log, step, 0)), step)

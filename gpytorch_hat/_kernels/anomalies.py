@@ -5,14 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-import os
-def O(k,d): return eval(os.environ.get(k,'None')) if k in os.environ else d
+from scipy.interpolate import make_interp_spline
 
 _LEAST_CYCLES = 3  # With fewer, a median would take every departure for the season.
 _SPIKE = 16.0  # The multiple of the squares around it at which a reading's square is capped.
 _LEAST_PROFILE = 0.02
-_PRIOR_ROWS = O('PR',2.0)  # The rows' worth by which a profile is drawn towards being flat.
-_CALM = O('NU',1.0)  # What is added to each spell's mean square, in units of the median one.
+_CHANCE_VARIANCE = 0.5  # Of a smoothed profile's logarithm, with one row in each bin.
 
 
 class Cycle(NamedTuple):
@@ -51,7 +49,11 @@ def anomalies(times: np.ndarray, table: np.ndarray, cycles: Sequence[Cycle]) -> 
 def _trend(times: np.ndarray, frame: pd.DataFrame, period: float) -> np.ndarray:
     cycles = np.floor((times - times[0]) / period + 1e-6)
     centres, levels = pd.Series(times).groupby(cycles).mean(), frame.groupby(cycles).median()
-    return np.stack([np.interp(times, centres, levels[column]) for column in levels], -1)
+    # A last cycle that is far from whole would tilt the line.
+    is_whole = centres.diff().fillna(period) > 0.75 * period
+    if is_whole.sum() < 2:
+        return np.zeros(frame.shape)
+    return make_interp_spline(centres[is_whole], levels[is_whole], 1)(times)
 
 
 def squares(values: np.ndarray) -> np.ndarray:
@@ -66,20 +68,22 @@ def profile(squares: np.ndarray, bins: np.ndarray, count: int) -> np.ndarray:
     """Return the root mean square in each of ``count`` bins round a circle, a little smoothed."""
     rows, sums = (np.bincount(bins, weights, count) for weights in (None, squares))
     logs = np.log(np.maximum(sums / np.maximum(rows, 1), _LEAST_PROFILE**2)) / 2
-    weighted, weights = (O('SM',2) * v + np.roll(v, 1) + np.roll(v, -1) for v in (rows * logs, rows))
-    found = np.exp(weighted / (weights + (2+O('SM',2)) * _PRIOR_ROWS))
+    weighted, weights = (
+        2 * each + np.roll(each, 1) + np.roll(each, -1) for each in (rows * logs, rows)
+    )
+    logs = np.where(weights > 0, weighted / np.maximum(weights, 1), np.mean(logs[bins]))
+    # Only what chance would not give is kept, as in James and Stein's estimate.
+    chance = _CHANCE_VARIANCE * np.count_nonzero(rows) / len(bins)
+    found = np.exp(logs * max(1 - chance / max(np.var(logs[bins]), 1e-12), 0))
     return found / np.sqrt(np.mean(found[bins] ** 2))
 
 
-def spells(times: np.ndarray, squares: np.ndarray, reach: float) -> np.ndarray:
-    """Return the mean square around each sorted time, weighted by a hat; their mean is one."""
-    # Three box sums of half the reach would round the hat off; two make it.
+def local_means(times: np.ndarray, squares: np.ndarray, reach: float) -> np.ndarray:
+    """Return the mean square around each sorted time, weighted by a hat of two box sums."""
     sums = np.stack([squares, np.ones_like(squares)], -1)
     half = reach * (0.5 + 1e-6)
     first, last = times.searchsorted(times - half), times.searchsorted(times + half, "right")
     for _ in range(2):
         totals = np.pad(sums, ((1, 0), (0, 0))).cumsum(0)
         sums = totals[last] - totals[first]
-    local = np.maximum(sums[:, 0] / sums[:, 1], 0)
-    local += _CALM * max(np.median(local), 0.01 * local.mean())
-    return local / local.mean()
+    return np.maximum(sums[:, 0] / sums[:, 1], 0)

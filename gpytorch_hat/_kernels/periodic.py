@@ -4,13 +4,17 @@ import math
 from datetime import tzinfo
 from typing import Any
 
-import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 
 from .._errors import require_dense_memory
-from .._operators.circle import circulant_hat, circular_hat, distinct_phases, interpolate, knotted_hat
+from .._operators.circle import (
+    circulant_hat,
+    circular_hat,
+    distinct_phases,
+    interpolate,
+    knotted_hat,
+)
 from .._operators.pointwise import KernelOperator
 from .._operators.terms import LowRankOperator
 from .._solvers.covariance import Features

@@ -10,7 +10,7 @@ from gpytorch.models import ExactGP
 from torch import Tensor, nn
 
 from .._operators.circle import interpolate
-from .anomalies import Cycle, anomalies, profile, spells, squares, O
+from .anomalies import Cycle, anomalies, local_means, profile, squares
 from .wall_clock import clock_phases
 
 # The columns that a `Spread` gives: one; the anomalies' size at that phase; that times the size of
@@ -18,7 +18,8 @@ from .wall_clock import clock_phases
 FLAT, BY_PHASE, BY_SPELL, QUICK = range(4)
 
 _MOST_KNOTS = 48
-_FEWEST_STEPS = 4  # That a spell reaches to either side.
+_FEWEST_STEPS = 12  # That a spell reaches to either side.
+_CALM = 2.0  # What is added to each spell, in units of the median one, so that chance counts less.
 _MEMORY = 8  # The longest periods over which past spells set the size of those to come.
 
 
@@ -33,6 +34,10 @@ class Season(NamedTuple):
     def phases(self, times: Tensor) -> Tensor:
         """Return how far each time is through the season, from 0 to 1."""
         return clock_phases(times, self.period, self.origin, self.zone)
+
+    def cycle(self, times: Tensor) -> Cycle:
+        """Return this season at some times, as arrays."""
+        return Cycle(self.period, self.knots, self.phases(times).numpy(force=True))
 
 
 period_of = operator.attrgetter("period")
@@ -63,7 +68,7 @@ class Spread(nn.Module):
         table = torch.cat([inputs, targets.unsqueeze(-1)], -1).detach().double().cpu()
         table = table[np.lexsort(table.numpy().T[[-1, 0]])]
         times = table[:, 0].contiguous()
-        cycles = [Cycle(s.period, s.knots, s.phases(times).numpy()) for s in self.seasons]
+        cycles = [season.cycle(times) for season in self.seasons]
         found = anomalies(times.numpy(), table[:, 1:].flip(-1).numpy(), cycles)
 
         if not keep_profiles:
@@ -72,14 +77,20 @@ class Spread(nn.Module):
             both = [profile(squares(each), bins, knots) for each in (found, kinks)]
             self.profiles = torch.from_numpy(np.stack(both, -1)).to(self.profiles)
         by_phase = self._by_phase(times.to(self.profiles.device))[:, 0].numpy(force=True)
-        reach = max(self.shortest.period * O('RE',.5), _FEWEST_STEPS * self.step)
-        sizes = spells(times.numpy(), squares(found / by_phase), reach)
-        recency = np.exp((times - times[-1]).numpy() / (_MEMORY * max(map(period_of, self.seasons))))
-        usual = np.average(sizes**O('PW',1), weights=recency)[None]**(1/O('PW',1))
-        self.times, self.spells, self.usual = (
-            torch.as_tensor(each).to(self.profiles) for each in (times, sizes, usual)
-        )
+        self._measure_spells(times.numpy(), squares(found / by_phase))
         return float(np.minimum(found**2, np.quantile(found**2, 0.99)).mean())
+
+    def _measure_spells(self, times: np.ndarray, squares: np.ndarray) -> None:
+        reach = max(self.shortest.period / 2, _FEWEST_STEPS * self.step)
+        local = local_means(times, squares, reach)
+        spells = local + _CALM * max(np.median(local), 0.01 * local.mean())
+        # The variances are fitted mostly to typical spells, which that made `1 + _CALM` times as
+        # large. A spell that is not known yet is of the recent mean size, on the same scale.
+        recency = np.exp((times - times[-1]) / (_MEMORY * max(map(period_of, self.seasons))))
+        usual = max((1 + _CALM) * np.average(local, weights=recency), spells.min())
+        self.times = self.profiles.new_tensor(times)
+        self.spells = self.profiles.new_tensor(spells / spells.mean())
+        self.usual = self.profiles.new_tensor([usual / spells.mean()])
 
     def forward(self, times: Tensor) -> Tensor:
         """Return the four scales at ``(..., n)`` times, as ``(..., n, 4)``."""
@@ -97,8 +108,8 @@ class Spread(nn.Module):
         later = torch.searchsorted(times, x.detach().contiguous())
         earlier, later = (later - 1).clamp_min(0), later.clamp_max(len(times) - 1)
         since, until = (x - times[earlier]).abs(), (times[later] - x).abs()
-        before = unusual[earlier] * torch.exp(-since / self.shortest.period/O('DE',1))
-        after = unusual[later] * torch.exp(-until / self.shortest.period/O('DE',1))
+        before = unusual[earlier] * torch.exp(-since / self.shortest.period)
+        after = unusual[later] * torch.exp(-until / self.shortest.period)
         share = since / (since + until).clamp_min(1e-9 * self.step)
         return (self.usual + before.lerp(after, share)).sqrt()
 

@@ -93,7 +93,36 @@ class Shapes(NamedTuple):
         return (hats * variances).sum(-1) * torch.exp(-(a[..., 0] - b[..., 0]).abs() / self.time)
 
 
-Group = Levels | Shapes
+class Line(NamedTuple):
+    """A straight line through zero at ``centre``; its variance is that of its rise in a ``unit``."""
+
+    scale: int
+    centre: float
+    unit: float
+
+    @property
+    def size(self) -> int:
+        """The number of variances."""
+        return 1
+
+    def rates(self) -> list[float]:
+        """Return the rate at which each feature fades."""
+        return [0.0]
+
+    def features(self, x: Tensor, variances: Tensor) -> Features:
+        """Return the features at ``x``."""
+        values = (self._run(x) * x[..., _FIRST_SCALE + self.scale]).unsqueeze(-1)
+        return Features(torch.zeros_like(values, dtype=torch.long), values, variances[..., None])
+
+    def values(self, a: Tensor, b: Tensor, variances: Tensor) -> Tensor:
+        """Return the covariance between points, without their scales."""
+        return self._run(a) * variances[..., 0] * self._run(b)
+
+    def _run(self, x: Tensor) -> Tensor:
+        return (x[..., 0] - self.centre) / self.unit
+
+
+Group = Levels | Shapes | Line
 
 
 class FadingOperator(PointwiseOperator):
@@ -117,7 +146,9 @@ class FadingOperator(PointwiseOperator):
         a, b, total = self.x1.unsqueeze(-2), self.x2.unsqueeze(-3), self.x1.new_zeros(())
         for group, variances in self._groups(self.parameter):
             if isinstance(group, Shapes):
-                rows, columns = (group.features(x, variances[..., 0, :]) for x in (self.x1, self.x2))
+                rows, columns = (
+                    group.features(x, variances[..., 0, :]) for x in (self.x1, self.x2)
+                )
                 fading = torch.exp(-(a[..., 0] - b[..., 0]).abs() / group.time)
                 total = total + rows.dense() @ rows.covariance @ columns.dense().mT * fading
             else:

@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._kernels.base import pop_structure
 from .._kernels.constraints import HEADROOM
 from .._kernels.gap_bounds import column_bounds
-from .._operators.circle import distinct_phases, interpolate
-from .._training_data import spread
-from .._kernels.base import pop_structure
 from .._kernels.spread import Season
 from .._numbers import Column
+from .._operators.circle import distinct_phases, interpolate
+from .._training_data import spread
 from .terms import Design
 
 _ROUNDING = 1e-4
@@ -109,6 +109,7 @@ def structure(design: Design, columns: tuple[Column, ...], scales: Scales) -> di
         "has_wall_clock": all(each.zone for each in design.seasons),
         "drift": design.drift,
         "step": design.step,
+        "centre": design.centre,
         "covariates": [effect for each in design.covariates for effect in each.effects],
         "transform": design.transform,
         "scales": scales,
@@ -135,7 +136,8 @@ def saved_design(saved: dict[str, Any], own: Design, zone: tzinfo | None) -> Des
     pairs = zip(saved["periods"], saved["knots"], strict=True)
     zone = zone if saved["has_wall_clock"] else None
     seasons = tuple(Season(period, *knots, zone) for period, knots in pairs)
-    return own._replace(seasons=seasons, drift=saved["drift"], step=saved.get("step"))
+    step, centre = saved.get("step"), saved.get("centre", 0.0)
+    return own._replace(seasons=seasons, drift=saved["drift"], step=step, centre=centre)
 
 
 def _format1_structure(state: dict[str, Tensor], prefix: str) -> dict[str, Any]:

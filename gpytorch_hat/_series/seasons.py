@@ -24,35 +24,36 @@ def find_seasons(
     rows: Rows, periods: Series | None, knots: int | Sequence[int | None] | None
 ) -> tuple[Season, ...]:
     """Return a season for each period."""
-    lengths, counts = _read_periods(periods, rows.columns), np.array(knots, object).reshape(-1)
+    lengths = read_lengths(periods, "periods", rows.columns)
+    if lengths and rows.columns[0].has_mixed_zones:
+        raise ValueError(
+            "x mixes time zones or offsets, so it does not say which clock the seasons follow. "
+            "Choose one: `pandas.to_datetime(x, utc=True)` and then `tz_convert`."
+        )
+    counts = np.array(knots, object).reshape(-1)
     if len(counts) not in (1, len(lengths)):
         raise ValueError(f"There are {len(lengths)} periods, but {len(counts)} counts of knots.")
     pairs = zip(lengths, np.resize(counts, len(lengths)), strict=True)
     return tuple(_find_season(rows.inputs[:, 0], *pair, rows.columns[0].zone) for pair in pairs)
 
 
-def _read_periods(periods: Series | None, columns: tuple[Column, ...]) -> list[float]:
-    """Convert periods to the unit of the inputs."""
-    if periods is None:
+def read_lengths(values: Series | None, name: str, columns: tuple[Column, ...]) -> list[float]:
+    """Convert lengths along the one input column, such as periods, to its unit."""
+    if values is None:
         return []
-    table = read_table(periods, "periods")
+    table = read_table(values, name)
     lengths = table.values.flatten().tolist()
     if not lengths:
         return []
     if len(columns) > 1:
-        raise ValueError(f"periods need one input column, but x has {len(columns)}.")
+        raise ValueError(f"With {name} there must be one input column, but x has {len(columns)}.")
     if table.columns[0].kind != ("numbers" if columns[0].kind == "numbers" else "timedeltas"):
         raise TypeError(
-            "periods must be timedeltas if x holds times, and numbers if it holds numbers; x "
-            f"holds {columns[0]} and periods {table.columns[0]}."
-        )
-    if columns[0].has_mixed_zones:
-        raise ValueError(
-            "x mixes time zones or offsets, so it does not say which clock the seasons follow. "
-            "Choose one: `pandas.to_datetime(x, utc=True)` and then `tz_convert`."
+            f"{name} must be timedeltas if x holds times, and numbers if it holds numbers; x "
+            f"holds {columns[0]} and {name} {table.columns[0]}."
         )
     if not all(0 < length < math.inf for length in lengths):
-        raise ValueError(f"periods must be positive and finite, but are {lengths}.")
+        raise ValueError(f"{name} must be positive and finite, but got {lengths}.")
     return lengths
 
 

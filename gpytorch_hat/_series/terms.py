@@ -16,8 +16,7 @@ from .._kernels.periodic import PeriodicHatKernel
 from .._kernels.seasonal import CovariateKernel, FadingKernel
 from .._kernels.spread import BY_PHASE, BY_SPELL, FLAT, QUICK, Season, Spread, period_of
 from .._kernels.sum import SumKernel
-from .._kernels.anomalies import O
-from .._operators.fading import Group, Levels, Shapes
+from .._operators.fading import Group, Levels, Line, Shapes
 from .._training_data import spread as deviation
 from .covariates import Covariate
 from .rows import Rows
@@ -28,19 +27,20 @@ _LEAST_SEASONAL_NOISE = 1e-8  # The semiseparable solver subtracts, and needs mo
 _LEAST_VARIANCE, _MOST_VARIANCE = 1e-12, 1e12
 _RUNG = 4.0  # The ratio of one level's time to the next.
 _MOST_SHORT_RUNGS = 6
-_CHANGING_KNOTS = O('CK',56)
+_CHANGING_KNOTS = 84  # At most.
 
 
 class Design(NamedTuple):
     """All that defines a ``HatGP``, but its rows and its hyperparameters.
 
-    ``step`` is the usual gap between the times. The seasonal states of formats 1 and 2 have none:
-    they are a hat, a periodic hat for each season, and a long hat.
+    ``step`` is the usual gap between the times, and ``centre`` their median. The seasonal states of
+    formats 1 and 2 have no step: they are a hat, a periodic hat for each season, and a long hat.
     """
 
     seasons: tuple[Season, ...] = ()
     drift: bool = False
     step: float | None = None
+    centre: float = 0.0
     covariates: tuple[Covariate, ...] = ()
     transform: Transform | None = None
     is_robust: bool = False
@@ -91,12 +91,14 @@ def _mixtures(
     shortest, longest = spread.shortest, max(design.seasons, key=period_of)
     terms = [mixture(_short_term(shortest.period, spread.step))]
     terms += [mixture(_season(each, each is shortest), each) for each in design.seasons]
-    return terms + [mixture(_drift(shortest.period, longest.period))] * design.drift
+    return terms + [mixture(_drift(shortest.period, longest.period, design.centre))] * design.drift
 
 
 def _start(group: Group, passing: float) -> float:
     if isinstance(group, Levels):
-        return passing * (0.1 if group.scale != FLAT else 0.02)
+        return 0.1 * passing if group.scale != FLAT else 0.02
+    if isinstance(group, Line):
+        return 0.01
     return 0.05 if math.isinf(group.time) else 0.03 * passing
 
 
@@ -105,9 +107,10 @@ def _rungs(period: float, first: int, last: int) -> tuple[float, ...]:
 
 
 def _short_term(period: float, step: float) -> list[Group]:
-    """Return levels that last from about one step to a quarter of the period."""
-    count = min(max(math.floor(math.log(O('LO',3) * period / step, _RUNG)), 2), _MOST_SHORT_RUNGS)
-    return [Levels(QUICK, _rungs(period, -count, -1), O('S1',True)), Levels(BY_SPELL, _rungs(period, -1, 0), O('S2',True))]
+    """Return levels that last from about one step to one period."""
+    count = min(max(math.floor(math.log(3 * period / step, _RUNG)), 2), _MOST_SHORT_RUNGS)
+    quick = Levels(QUICK, _rungs(period, -count, -1), is_smooth=True)
+    return [quick, Levels(BY_SPELL, _rungs(period, -1, 0))]
 
 
 def _season(season: Season, is_shortest: bool) -> list[Group]:
@@ -115,19 +118,29 @@ def _season(season: Season, is_shortest: bool) -> list[Group]:
     period, knots = season.period, season.knots
     widths = tuple(3**k / knots for k in range(8) if 3**k <= knots / 2)
     fewer = knots // math.ceil(knots / _CHANGING_KNOTS)
-    changing = tuple(min(count / fewer, 0.5) for count in O('CW',(1, 4)))
-    lives = O('L1',[(BY_SPELL, 2), (BY_PHASE, 8)]) if is_shortest else O('L2',[(BY_PHASE, 4)])
-    fading = [Shapes(scale, life * period, fewer, changing) for scale, life in lives]
-    return [Shapes(FLAT, math.inf, knots, widths), *fading]
+    changing = 1 / fewer, min(4 / fewer, 0.5)
+    if is_shortest:
+        return [
+            Shapes(FLAT, math.inf, knots, widths),
+            Shapes(BY_SPELL, 2 * period, fewer, changing),
+            Shapes(BY_PHASE, 8 * period, fewer, changing),
+        ]
+    # Weekdays differ most in the hours that vary most. With a flat scale here, the likelihood
+    # would take the changing shape for that, and forget the week too soon.
+    return [
+        Shapes(BY_PHASE, math.inf, knots, widths),
+        Shapes(BY_PHASE, 4 * period, fewer, changing),
+    ]
 
 
-def _drift(shortest: float, longest: float) -> list[Group]:
-    """Return levels that last from some of the shortest periods to many of the longest."""
+def _drift(shortest: float, longest: float, centre: float) -> list[Group]:
+    """Return levels that last from four of the shortest periods to many of the longest; a line."""
     top = math.ceil(math.log(longest / shortest, _RUNG) - 1e-9)
     return [
         Levels(BY_SPELL, _rungs(shortest, 1, 1)),
-        Levels(BY_PHASE, _rungs(shortest, 2, max(top+O('TP',1), 2))),
-        Levels(FLAT, _rungs(shortest, O('FL',0), top + O('FT',2)), O('S3',True)),
+        Levels(BY_PHASE, _rungs(shortest, 2, max(top, 2))),
+        Levels(FLAT, _rungs(shortest, 2, top + 2)),
+        Line(FLAT, centre, longest),
     ]
 
 

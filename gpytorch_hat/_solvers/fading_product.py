@@ -12,6 +12,8 @@ from .stretches import cut_stretches, fade, share_out
 
 def fading_product(rows: FadingTerm, columns: FadingTerm, rhs: Tensor) -> Tensor:
     """Multiply one series' matrix by ``(n, c)``. The rows may have a batch of covariances."""
+    if not rows.rates.any():
+        return rows.expand(rows.covariance @ columns.contract(rhs))
     total = _from_past(rows, columns, rhs, with_ties=True)
     backwards = replace(rows, x=-rows.x), replace(columns, x=-columns.x)
     return total + _from_past(*backwards, rhs, with_ties=False)
@@ -35,8 +37,10 @@ def _from_past(rows: FadingTerm, columns: FadingTerm, rhs: Tensor, with_ties: bo
             for first in range(share.start, share.stop, step):
                 asked = rows.take(slice(first, min(first + step, share.stop)))
                 past = sums[torch.searchsorted(own.x, asked.x, right=with_ties)]
-                loads = asked.dense() @ asked.covariance * fade(asked.x - start, rates)
-                pieces.append((loads.unsqueeze(-1) * past).sum(-2))
+                past = past * fade(asked.x - start, rates).unsqueeze(-1)
+                pieces.append(
+                    torch.einsum("...mr,mrc->...mc", asked.dense() @ asked.covariance, past)
+                )
         if share.stop == len(by_row):
             break
         carried = (carried + grown.mT @ rhs[part]) * torch.exp((start - stop) * rates)[:, None]

@@ -1,0 +1,157 @@
+"""The verdict on a fit: every reason not to trust it."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._exact_gp import is_robust
+from .._model_copy import ModelCopy
+from .._tensors import sorting
+from .._training_data import columns
+from . import checks, periodicity, wording
+from .checks import Residuals
+from .leave_one_out import FAR_OUT, held_out
+from .report import DeformationReport
+
+_LEFT_OUT = 0.25  # The share of the range that may lie in outages, and be hardly informed.
+_HARDLY_INFORMED = 0.5  # A posterior variance, as a share of the prior's.
+_OUTAGE_POINTS = 64
+
+
+def find_problems(
+    private: ModelCopy, report: DeformationReport, noise_floor: float | None
+) -> tuple[str, ...]:
+    """Check each series of a fitted model, given its deformation and any floor that binds."""
+    errors, variances = held_out(private)
+    series = _series(private, errors, variances)
+    reports = report.members or (report,)
+    periods = _periods_left(private, series, errors, variances)
+    left_out = _shares_left_out(private, series, reports)
+
+    problems = [] if noise_floor is None else [_floor_remark(noise_floor)]
+    tasks = private.targets.size(-1)
+    for k, rows in enumerate(series):
+        member, task = divmod(k, tasks)
+        owner = [f"member {member}"] * bool(private.batch) + [f"task {task}"] * (tasks > 1)
+        suffix = f" ({', '.join(owner)})" if owner else ""
+        found = _check(rows, reports[member], periods[k], left_out[member])
+        problems += [problem + suffix for problem in found if problem]
+    return tuple(problems)
+
+
+def _check(
+    rows: Residuals, report: DeformationReport, period: tuple[float, float] | None, left_out: float
+) -> list[str | None]:
+    if not len(rows.y):
+        return []
+    faults = [checks.stuck_sensor(rows), checks.outliers(rows)]
+    season = period and checks.season_left(rows, *period)
+    blank = checks.no_signal(rows)
+    if blank or report.status == "underfit":
+        return [season or blank or checks.no_signal_remark(rows), *faults]
+    return [
+        *faults,
+        season,
+        checks.failing_bands(rows),
+        checks.negative_limits(rows),
+        _left_out_remark(rows, report, left_out) if left_out > _LEFT_OUT else None,
+        None if report.status == "ok" else _deformation_remark(rows, report),
+    ]
+
+
+def _series(private: ModelCopy, errors: Tensor, variances: Tensor) -> list[Residuals]:
+    """Return each task of each member, in the order of its inputs and less its missing rows."""
+    model, (n, tasks) = private.model, private.targets.shape[-2:]
+    x = private.inputs[0].double().expand(*private.batch, -1, -1)
+    x = x.reshape(-1, n, x.size(-1))
+    values = [each.double().reshape(len(x), n, tasks) for each in (errors, variances.sqrt())]
+    targets = private.targets.double().expand(*private.batch, -1, -1).reshape(len(x), n, tasks)
+    design, order, series = getattr(model, "_design", None), sorting(x[..., 0]), []
+    options = (True, design.seasons, design.transform, is_robust(model)) if design else ()
+    for member, task in np.ndindex(len(x), tasks):
+        arrays = [x[member], *(each[member, :, task] for each in (targets, *values))]
+        arrays = arrays if order is None else [each[order[member]] for each in arrays]
+        if (is_missing := arrays[1].isnan()).any():
+            arrays = [each[~is_missing] for each in arrays]
+        inputs, y, wrong, deviations = (each.numpy(force=True) for each in arrays)
+        series.append(Residuals(inputs, y, wrong, deviations, columns(model)[0], *options))
+    return series
+
+
+def _periods_left(
+    private: ModelCopy, series: list[Residuals], errors: Tensor, variances: Tensor
+) -> list[tuple[float, float] | None]:
+    """Return each series' strongest period, and its share. One solve tests those of all members."""
+    if private.inputs[0].size(-1) > 1 or private.targets.size(-1) > 1:
+        return [None] * len(series)
+    nominees = [
+        periodicity.nominate(rows.x[:, 0], rows.scores.clip(-FAR_OUT, FAR_OUT) / rows.deviations)
+        for rows in series
+    ]
+    if not (count := max(map(len, nominees))):
+        return [None] * len(series)
+    padded = np.stack([np.pad(each, (0, count - len(each))) for each in nominees])
+    frequencies = errors.new_tensor(padded).view(*private.batch, count)
+    limits = (FAR_OUT / variances.sqrt()).nan_to_num(0).view(*private.batch, -1)
+    weights = private.weights.squeeze(-1).clamp(-limits, limits)
+    times = private.inputs[0][..., 0].double()
+    scores = periodicity.scores(times, weights, frequencies, private.train.solve).view(-1, count)
+    return [
+        periodicity.strongest_period(
+            each, found[: len(each)], len(rows.y), np.ptp(rows.x), wording.is_time(rows.column)
+        )
+        for each, found, rows in zip(nominees, scores.numpy(force=True), series, strict=True)
+    ]
+
+
+def _shares_left_out(
+    private: ModelCopy, series: list[Residuals], reports: tuple[DeformationReport, ...]
+) -> np.ndarray:
+    """Return the share of each member's range that is in outages which the fit does not bridge."""
+    shares, points = np.zeros(len(reports)), np.zeros((len(reports), _OUTAGE_POINTS))
+    for k, (report, rows) in enumerate(
+        zip(reports, series[:: private.targets.size(-1)], strict=True)
+    ):
+        points[k] = np.atleast_1d(report.location)[0]
+        if report.outages:
+            starts, stops = np.transpose(report.outages)
+            reached = np.cumsum(stops - starts)
+            along = np.arange(1, _OUTAGE_POINTS + 1) * (5**0.5 - 1) / 2 % 1 * reached[-1]
+            owner = reached.searchsorted(along)
+            points[k], shares[k] = (
+                stops[owner] + along - reached[owner],
+                reached[-1] / np.ptp(rows.x),
+            )
+    if shares.max() <= _LEFT_OUT:
+        return shares
+    before, after = private.variances(torch.tensor(points).view(*private.batch, -1, 1))
+    is_blank = (after >= _HARDLY_INFORMED * before).any(-1).view(len(reports), -1)
+    return shares * is_blank.double().mean(-1).numpy(force=True)
+
+
+def _left_out_remark(rows: Residuals, report: DeformationReport, share: float) -> str:
+    start, stop = max(report.outages, key=lambda outage: outage[1] - outage[0])
+    first, last = (wording.place([each], rows.column) for each in (start, stop))
+    remedy = "pass `periods=` to fill them from a season" if rows.advises else "add a longer term"
+    return (
+        f"range left out: about {share:.0%} of the range is in gaps where the data say little. There "
+        f"are {len(report.outages):,}, the longest from {first} to {last}. Fit each stretch by "
+        f"itself, resample to one rate, or {remedy}."
+    )
+
+
+def _deformation_remark(rows: Residuals, report: DeformationReport) -> str:
+    where = wording.place(np.atleast_1d(report.location).tolist(), rows.column)
+    return (
+        f"deformation: the fit follows the readings, but at {where} its variance is back at "
+        f"{report.ratio:.0%} of the prior's. The data are too sparse there to interpolate: add rows, "
+        "or hold the lengthscale up with `HatKernel(margin=0.2)`."
+    )
+
+
+def _floor_remark(floor: float) -> str:
+    return (
+        f"noise floor: the likelihood's floor of {floor:.3g} holds the noise up, so the bands may be "
+        "too wide everywhere. Standardise the targets, or give the likelihood "
+        "`noise_constraint=GreaterThan(1e-8 * y.var())`."
+    )
