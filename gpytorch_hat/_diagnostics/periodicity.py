@@ -70,7 +70,7 @@ def strongest_period(
     """Return the period whose harmonics pass the test, and their share of the residuals."""
     passes = scores > 2 * math.log(rows / _CHANCE)
     frequencies, scores = frequencies[passes], scores[passes]
-    if scores.sum() < _LEAST_SHARE * rows:
+    if not passes.any():
         return None
     strongest = frequencies[scores.argmax()]
     counts = np.arange(1, max(min(_MOST_HARMONIC, int(strongest * span / 3)), 1) + 1)
@@ -79,6 +79,8 @@ def strongest_period(
     tolerance = 0.25 / span * np.hypot(1, frequencies / strongest)
     covered = (np.abs(frequencies - harmonics * bases) < tolerance) @ scores
     count = counts[np.argmax(covered >= 0.9 * covered.max())]
+    if covered[count - 1] < _LEAST_SHARE * rows:
+        return None
     period = count / strongest
     slack = period * 0.3 / (span * strongest)
     rounded = next(each for each in _round_periods(period, is_time) if abs(each - period) <= slack)

@@ -25,7 +25,7 @@ def find_problems(
     errors, variances = held_out(private)
     series = _series(private, errors, variances)
     reports = report.members or (report,)
-    periods = _periods_left(private, series, errors, variances)
+    periods = _periods_left(private, series)
     left_out = _shares_left_out(private, series, reports)
 
     problems = [] if noise_floor is None else [_floor_remark(noise_floor)]
@@ -78,9 +78,7 @@ def _series(private: ModelCopy, errors: Tensor, variances: Tensor) -> list[Resid
     return series
 
 
-def _periods_left(
-    private: ModelCopy, series: list[Residuals], errors: Tensor, variances: Tensor
-) -> list[tuple[float, float] | None]:
+def _periods_left(private: ModelCopy, series: list[Residuals]) -> list[tuple[float, float] | None]:
     """Return each series' strongest period, and its share. One solve tests those of all members."""
     if private.inputs[0].size(-1) > 1 or private.targets.size(-1) > 1:
         return [None] * len(series)
@@ -91,9 +89,8 @@ def _periods_left(
     if not (count := max(map(len, nominees))):
         return [None] * len(series)
     padded = np.stack([np.pad(each, (0, count - len(each))) for each in nominees])
-    frequencies = errors.new_tensor(padded).view(*private.batch, count)
-    limits = (FAR_OUT / variances.sqrt()).nan_to_num(0).view(*private.batch, -1)
-    weights = private.weights.squeeze(-1).clamp(-limits, limits)
+    frequencies = private.weights.new_tensor(padded).view(*private.batch, count)
+    weights = private.weights.squeeze(-1)
     times = private.inputs[0][..., 0].double()
     scores = periodicity.scores(times, weights, frequencies, private.train.solve).view(-1, count)
     return [

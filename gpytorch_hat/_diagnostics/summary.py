@@ -47,7 +47,8 @@ def summarise(private: ModelCopy, effects: pd.DataFrame | None) -> tuple[str, ..
     kernels, terms = zip(*split_terms(model.covar_module, [x]), strict=True)
     transform = model._design.transform
     lines = [f"values are of {transform}(y)"] if transform else []
-    lines.append(f"mean: {number(model.mean_module.constant.item(), 4)}")
+    if not model._design.seasons:  # Seasons and drift share the level with the constant.
+        lines.append(f"mean: {number(model.mean_module.constant.item(), 4)}")
     for name, kernel, term in zip(term_names(model, kernels), kernels, terms, strict=True):
         if not isinstance(kernel, CovariateKernel):
             spread = number(term.diagonal().mean().sqrt().item())

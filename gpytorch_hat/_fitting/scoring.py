@@ -26,6 +26,7 @@ from .views import cheaper_copy
 _MOST_STEPS = 40
 _MOST_FALL = 0.95  # Of a variance, in one step.
 _ENOUGH, _ENOUGH_PER_ROW = 0.3, 1e-4  # The nats that a further step must promise.
+_DAMPING = 0.01  # Neighbouring terms are nearly collinear, and would trade wildly.
 _VIEW_ROWS, _VIEW_WINDOWS = 6000, 3
 
 
@@ -39,18 +40,22 @@ class ScoringObjective(Objective):
 
     _latest: tuple[NoisyLinearOperator, Tensor] | None = None
 
+    def forget(self) -> None:
+        """Free the latest evaluation's factor."""
+        self._latest = None
+
     def _likelihood_terms(self) -> tuple[Tensor, Tensor, Tensor]:
-        self._latest = None  # Frees the last factor before the next is built.
+        self.forget()
         covariance, residual, excess = observations(self.model, prior(self.model))
         covariance = NoisyLinearOperator(covariance.prior, covariance.noise, Memo())
         self._latest = covariance, residual.detach()
         return density_terms(self.model, covariance, residual, excess)
 
     @torch.no_grad()
-    def information(self) -> np.ndarray:
-        """Return the average information of the coordinates."""
+    def information(self, gradient: np.ndarray) -> np.ndarray:
+        """Estimate the expected information of the coordinates, given their gradient."""
         assert self._latest is not None
-        (covariance, residual), self._latest = self._latest, None
+        covariance, residual = self._latest
         model, coordinates, system = self.model, self.coordinates, covariance.system()
         weights = system.solve(residual.unsqueeze(-1)).squeeze(-1)
         slopes = weights.new_zeros(len(weights), len(coordinates.is_mean))
@@ -61,6 +66,13 @@ class ScoringObjective(Objective):
                 columns = coordinates.columns(kernel.raw_variance)
                 slopes[:, columns] = term.products_by_variance(weights) * kernel.variance
         information = (slopes.mT @ system.solve(slopes)).numpy(force=True) / 2
+        # Away from the peak the average is off by the ratio of a data fit to its expectation. A
+        # variance would then overshoot downwards, and at most double in a step.
+        fits = (weights @ slopes).numpy(force=True)
+        with np.errstate(all="ignore"):
+            ratios = np.nan_to_num(fits / (fits - 2 * gradient), nan=1.0).clip(1e-4, 1e4)
+        roots = np.where(coordinates.is_mean, 1, np.sqrt(ratios))
+        information = information / np.outer(roots, roots)
         # The mean is independent of the variances, in expectation.
         return np.where(coordinates.is_mean == coordinates.is_mean[:, None], information, 0)
 
@@ -96,12 +108,13 @@ def climb_by_scoring(objective: ScoringObjective, point: np.ndarray, on_step: On
             on_step(best.point)
             least = np.where(is_log, np.expm1(objective.coordinates.lower - best.point), -np.inf)[0]
             least = np.where(is_log, np.maximum(least, -_MOST_FALL), least)
-            step, promise = _newton_step(best.gradient[0], objective.information(), least)
+            step, promise = _newton_step(best.gradient[0], objective.information(best.gradient[0]), least)
         else:
             step, promise = step / 3, promise / 3
         if promise < enough:
-            return
+            break
         point = best.point + np.where(is_log, np.log1p(np.where(is_log, step, 0)), step)
+    objective.forget()
 
 
 def _newton_step(
@@ -109,7 +122,7 @@ def _newton_step(
 ) -> tuple[np.ndarray, float]:
     """Maximise the quadratic model above the ``least`` step; return the step and its gain."""
     units = np.sqrt(information.diagonal().clip(1e-200))
-    scaled = information / np.outer(units, units) + 1e-6 * np.eye(len(units))
+    scaled = information / np.outer(units, units) + _DAMPING * np.eye(len(units))
     root = np.linalg.cholesky(scaled).T
     target = np.linalg.solve(root.T, gradient / units)
     step = lsq_linear(root, target, (least * units, np.inf), method="bvls").x / units

@@ -19,6 +19,8 @@ from .circle import circulant_hat, interpolate, knotted_hat
 from .pointwise import PointwiseOperator
 
 _FIRST_SCALE = 2
+# The variance and the life of the level about a trend. In a unit it then moves as far as the line.
+_WANDER, _WANDER_UNITS = 8.0, 16.0
 
 
 class Levels(NamedTuple):
@@ -93,8 +95,12 @@ class Shapes(NamedTuple):
         return (hats * variances).sum(-1) * torch.exp(-(a[..., 0] - b[..., 0]).abs() / self.time)
 
 
-class Line(NamedTuple):
-    """A straight line through zero at ``centre``; its variance is that of its rise in a ``unit``."""
+class Trend(NamedTuple):
+    """A straight line through zero at ``centre``, and a level that wanders about it.
+
+    The one variance is that of the line's rise in a ``unit`` of time. The level's is tied to it:
+    left free, it often falls to nothing, and the bands then trust the line for ever.
+    """
 
     scale: int
     centre: float
@@ -107,22 +113,26 @@ class Line(NamedTuple):
 
     def rates(self) -> list[float]:
         """Return the rate at which each feature fades."""
-        return [0.0]
+        return [0.0, 1 / (_WANDER_UNITS * self.unit)]
 
     def features(self, x: Tensor, variances: Tensor) -> Features:
         """Return the features at ``x``."""
-        values = (self._run(x) * x[..., _FIRST_SCALE + self.scale]).unsqueeze(-1)
-        return Features(torch.zeros_like(values, dtype=torch.long), values, variances[..., None])
+        loads = torch.stack([self._run(x), torch.ones_like(x[..., 0])], -1)
+        values = loads * x[..., _FIRST_SCALE + self.scale, None]
+        weights = variances * variances.new_tensor([1, _WANDER])
+        columns = torch.arange(2, device=x.device).expand_as(values)
+        return Features(columns, values, torch.diag_embed(weights))
 
     def values(self, a: Tensor, b: Tensor, variances: Tensor) -> Tensor:
         """Return the covariance between points, without their scales."""
-        return self._run(a) * variances[..., 0] * self._run(b)
+        wander = _WANDER * torch.exp(-(a[..., 0] - b[..., 0]).abs() * self.rates()[1])
+        return variances[..., 0] * (self._run(a) * self._run(b) + wander)
 
     def _run(self, x: Tensor) -> Tensor:
         return (x[..., 0] - self.centre) / self.unit
 
 
-Group = Levels | Shapes | Line
+Group = Levels | Shapes | Trend
 
 
 class FadingOperator(PointwiseOperator):

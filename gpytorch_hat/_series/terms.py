@@ -16,7 +16,7 @@ from .._kernels.periodic import PeriodicHatKernel
 from .._kernels.seasonal import CovariateKernel, FadingKernel
 from .._kernels.spread import BY_PHASE, BY_SPELL, FLAT, QUICK, Season, Spread, period_of
 from .._kernels.sum import SumKernel
-from .._operators.fading import Group, Levels, Line, Shapes
+from .._operators.fading import Group, Levels, Trend, Shapes
 from .._training_data import spread as deviation
 from .covariates import Covariate
 from .rows import Rows
@@ -27,6 +27,7 @@ _LEAST_SEASONAL_NOISE = 1e-8  # The semiseparable solver subtracts, and needs mo
 _LEAST_VARIANCE, _MOST_VARIANCE = 1e-12, 1e12
 _RUNG = 4.0  # The ratio of one level's time to the next.
 _MOST_SHORT_RUNGS = 6
+_COARSE_STEPS = 60  # In the longest period, up to which the data count as coarse.
 _CHANGING_KNOTS = 84  # At most.
 
 
@@ -91,13 +92,13 @@ def _mixtures(
     shortest, longest = spread.shortest, max(design.seasons, key=period_of)
     terms = [mixture(_short_term(shortest.period, spread.step))]
     terms += [mixture(_season(each, each is shortest), each) for each in design.seasons]
-    return terms + [mixture(_drift(shortest.period, longest.period, design.centre))] * design.drift
+    return terms + [mixture(_drift(shortest.period, longest.period, spread.step, design.centre))] * design.drift
 
 
 def _start(group: Group, passing: float) -> float:
     if isinstance(group, Levels):
         return 0.1 * passing if group.scale != FLAT else 0.02
-    if isinstance(group, Line):
+    if isinstance(group, Trend):
         return 0.01
     return 0.05 if math.isinf(group.time) else 0.03 * passing
 
@@ -133,15 +134,19 @@ def _season(season: Season, is_shortest: bool) -> list[Group]:
     ]
 
 
-def _drift(shortest: float, longest: float, centre: float) -> list[Group]:
-    """Return levels that last from four of the shortest periods to many of the longest; a line."""
+def _drift(shortest: float, longest: float, step: float, centre: float) -> list[Group]:
+    """Return levels that last from four of the shortest periods to many of the longest.
+
+    Coarse data, such as months, also get a trend. On fine data, which span few cycles, a line
+    mostly extends a passing dip.
+    """
     top = math.ceil(math.log(longest / shortest, _RUNG) - 1e-9)
-    return [
+    levels: list[Group] = [
         Levels(BY_SPELL, _rungs(shortest, 1, 1)),
         Levels(BY_PHASE, _rungs(shortest, 2, max(top, 2))),
         Levels(FLAT, _rungs(shortest, 2, top + 2)),
-        Line(FLAT, centre, longest),
     ]
+    return levels + [Trend(FLAT, centre, longest)] * (longest <= _COARSE_STEPS * step)
 
 
 def _effects(covariates: Tensor, variance: Tensor, first: int) -> Kernel:

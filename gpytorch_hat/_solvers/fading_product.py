@@ -23,7 +23,7 @@ def _from_past(rows: FadingTerm, columns: FadingTerm, rhs: Tensor, with_ties: bo
     """Multiply by the entries whose column is earlier than their row."""
     by_row, by_column, rates = rows.x.argsort(), columns.x.argsort(), rows.rates
     rows, columns, rhs = rows.take(by_row), columns.take(by_column), rhs[by_column]
-    step = block_size(4 * rows.rank * rhs.size(-1))
+    step = block_size(16 * rows.rank * rhs.size(-1))
     stretches = cut_stretches(columns.x, rates, max(step, 32))
     shares = share_out(rows.x, stretches, right=with_ties)
 

@@ -48,21 +48,26 @@ class _Series:
         self.rates = torch.cat([term.rates for term in terms])
         self.ranks, rank = [term.rank for term in terms], len(self.rates)
         self.blocks: list[_Block] = []
-        self.inverse_diagonal: Tensor | None = None
-        explained, logdets = noise.new_zeros(rank, rank), []
-        for stretch in cut_stretches(self.x, self.rates, int(np.clip(rank // 3, *_BLOCK_ROWS))):
-            self._explained_by_all = explained
-            u, v = _generators([term.take(stretch.rows) for term in terms])
-            kept = torch.exp((stretch.start - stretch.stop) * self.rates)
-            loads, _, ahead = self._condition(self.x[stretch.rows], u, v, stretch, explained)
+        self._inverse_diagonal: Tensor | None = None  # Any whole pass backwards leaves it.
+        height = int(np.clip(rank // 3, *_BLOCK_ROWS))
+        # Blocks that were kept between large temporaries would fragment the heap.
+        storage = [noise.new_empty(len(noise), width) for width in (rank, height, rank)]
+        self._explained, pivots, diagonal = noise.new_zeros(rank, rank), *noise.repeat(2, 1)
+        for stretch in cut_stretches(self.x, self.rates, height):
+            if self.blocks:
+                _explain(self._explained, self.blocks[-1])
+            rows, kept = stretch.rows, torch.exp((stretch.start - stretch.stop) * self.rates)
+            u, v = _generators([term.take(rows) for term in terms])
+            diagonal[rows] += (u * v).sum(-1)
+            loads, _, ahead = self._condition(self.x[rows], u, v, stretch, self._explained)
             matrix = (loads / kept) @ ahead.mT
-            matrix.diagonal().add_(noise[stretch.rows])
+            matrix.diagonal().add_(noise[rows])
             lower, failed = torch.linalg.cholesky_ex(matrix)  # It reads the lower half alone.
-            pivots = lower.diagonal().square().masked_fill(failed.bool(), torch.nan)
-            logdets.append(log_determinant(pivots, (u * v).sum(-1) + noise[stretch.rows]))
-            self.blocks.append(_Block(stretch, kept, loads, lower, _solve_lower(lower, ahead)))
-            explained = _explain(explained, self.blocks[-1])
-        self.logdet = torch.stack(logdets).sum()
+            pivots[rows] = lower.diagonal().square().masked_fill(failed.bool(), torch.nan)
+            parts = zip(storage, (loads, lower, _solve_lower(lower, ahead)), strict=True)
+            stored = (store[rows, : part.size(1)].copy_(part) for store, part in parts)
+            self.blocks.append(_Block(stretch, kept, *stored))
+        self.logdet = log_determinant(pivots, diagonal)
 
     def _condition(
         self, x: Tensor, u: Tensor, v: Tensor, stretch: Stretch, explained: Tensor
@@ -98,19 +103,25 @@ class _Series:
 
         Those are by the block's diagonal entries, and by its covariance ahead.
         """
-        later, diagonals = self.x.new_zeros(len(self.rates), len(self.rates)), []
-        for _, kept, loads, lower, gains in reversed(self.blocks):
+        later, diagonal = torch.zeros_like(self._explained), torch.empty_like(self.x)
+        for (rows, *_), kept, loads, lower, gains in reversed(self.blocks):
             root = _solve_lower(lower, torch.eye(len(lower), dtype=lower.dtype, device=kept.device))
             weights = root.mT @ gains
             spread = weights @ later
             inverse = torch.addmm(root.mT @ root, spread, weights.mT)
             slope = torch.addmm(spread, _folded(inverse), loads / kept, beta=-2)
-            diagonals.append(inverse.diagonal().clone())
-            if len(diagonals) == len(self.blocks):
-                self.inverse_diagonal = torch.cat(diagonals[::-1])
-            yield later, diagonals[-1], slope
-            later = torch.outer(kept, kept).mul_(later).addmm_(loads.mT, slope * kept)
+            diagonal[rows] = inverse.diagonal()
+            if not rows.start:
+                self._inverse_diagonal = diagonal
+            yield later, diagonal[rows], slope
+            later.mul_(kept).mul_(kept[:, None]).addmm_(loads.mT, slope * kept)
             later = (later + later.mT).div_(2)
+
+    def inverse_diagonal(self) -> Tensor:
+        smoother = self._smooth()
+        while self._inverse_diagonal is None:
+            next(smoother)
+        return self._inverse_diagonal
 
     def gradients(self, weight: Tensor | None, left: Tensor, right: Tensor) -> list[Tensor]:
         """Return the gradients by the noise, and by each term's covariance."""
@@ -135,15 +146,14 @@ class _Series:
         """Yield each block's share of some sorted points."""
         shares = share_out(x, [block.stretch for block in self.blocks])
         is_forecast = shares[-1].start == 0
-        explained = self._explained_by_all
-        explained = explained if is_forecast else torch.zeros_like(explained)
+        explained = self._explained if is_forecast else torch.zeros_like(self._explained)
         for block, share in zip(self.blocks, shares, strict=True):
             points = None
             if share.start < share.stop:
                 points = self._points(x[share], u[share], v[share], block, explained)
             yield share, points
             if not is_forecast and share.stop < len(x):
-                explained = _explain(explained, block)
+                _explain(explained, block)
 
     def _points(self, x: Tensor, u: Tensor, v: Tensor, block: _Block, explained: Tensor) -> _Points:
         loads, known, before = self._condition(x, u, v, block.stretch, explained)
@@ -228,9 +238,7 @@ class SemiseparableFactor(Factor):
         return dict(zip(["noise", *self._names], map(torch.stack, found), strict=True))
 
     def inverse_diagonal(self) -> Tensor:
-        known = [each.inverse_diagonal for each in self._series]
-        diagonals = [each for each in known if each is not None]
-        return torch.stack(diagonals) if diagonals else super().inverse_diagonal()
+        return torch.stack([series.inverse_diagonal() for series in self._series])
 
     @property
     def can_invert_selectively(self) -> bool:
@@ -268,9 +276,9 @@ def _generators(terms: Sequence[FadingTerm]) -> tuple[Tensor, Tensor]:
     return torch.cat(us, -1), torch.cat(vs, -1)
 
 
-def _explain(explained: Tensor, block: _Block) -> Tensor:
+def _explain(explained: Tensor, block: _Block) -> None:
     """Take what the rows explain of the features' covariance from a block's start to its stop."""
-    return torch.outer(block.kept, block.kept).mul_(explained).addmm_(block.gains.mT, block.gains)
+    explained.mul_(block.kept).mul_(block.kept[:, None]).addmm_(block.gains.mT, block.gains)
 
 
 def _folded(symmetric: Tensor) -> Tensor:
