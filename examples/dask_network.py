@@ -17,7 +17,7 @@ from gpytorch_hat import HatGP, fit
 STEPS_IN_A_DAY = 288
 NEIGHBOURS, NEAREST, PATTERNS = 16, 6, 12
 KNOTS = 24
-ROUNDS, FITTED_ROUNDS = 4, (1,)
+REFITS = True, False, True, False  # For each round. The others only take new covariates.
 
 
 def simulate(detectors):
@@ -40,7 +40,7 @@ def first_guess(readings):
 
 
 def covariates(filled, name, neighbours):
-    """Return a detector's neighbours, the nearest a step to either side, and the main patterns."""
+    """Return a detector's neighbours, more about the nearest, and the network's main patterns."""
     others, nearest = filled.drop(columns=name), filled[neighbours[:NEAREST]]
     centred = (others - others.mean()).to_numpy()
     directions = np.linalg.eigh(centred.T @ centred)[1][:, ::-1][:, :PATTERNS]
@@ -48,6 +48,7 @@ def covariates(filled, name, neighbours):
         filled[neighbours],
         nearest.shift(1).bfill().add_suffix(" before"),
         nearest.shift(-1).ffill().add_suffix(" after"),
+        nearest.clip(upper=0.8 * nearest.median(), axis=1).add_suffix(" in a jam"),
         pd.DataFrame(centred @ directions).add_prefix("pattern "),
     ]
     return pd.concat(parts, axis=1)
@@ -62,7 +63,9 @@ def fill_detector(series, filled, neighbours, state):
         fit(model, progress=False)
     else:
         model.load_state_dict(state)
-    return model.predict(gaps, table.loc[gaps]), model.state_dict()
+    prediction = model.predict(gaps, table.loc[gaps])
+    prediction["mean"] = prediction["mean"].clip(series.min(), series.max())
+    return prediction, model.state_dict()
 
 
 def fill_network(client, readings):
@@ -73,11 +76,9 @@ def fill_network(client, readings):
     filled, states, predictions = first_guess(readings), {}, {}
     likeness = readings.corr(min_periods=50).fillna(0)
     neighbours = {name: likeness[name].drop(name).nlargest(NEIGHBOURS).index for name in readings}
-    for turn in range(ROUNDS):
-        shared, states = (
-            client.scatter(filled, broadcast=True),
-            {} if turn in FITTED_ROUNDS else states,
-        )
+    for refits in REFITS:
+        shared = client.scatter(filled, broadcast=True)
+        states = {} if refits else states
         names = {
             client.submit(fill_detector, series, shared, neighbours[name], states.get(name)): name
             for name, series in readings.items()

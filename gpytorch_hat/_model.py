@@ -9,15 +9,14 @@ import pandas as pd
 import torch
 from gpytorch.constraints import Interval
 from gpytorch.distributions import MultivariateNormal
-from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, Likelihood
-from gpytorch.means import ConstantMean
+from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood, Likelihood
 from gpytorch.models import ExactGP
 from torch import Tensor
 
 from ._exact_gp import RowNoiseLikelihood, exact_posterior, exact_prior, predicts_exactly
 from ._fitting.robust import reweight
 from ._kernels.base import NeedsFloat64, write_structure
-from ._kernels.constraints import AffineInterval
+from ._kernels.constraints import GapInterval
 from ._kernels.periodic import PeriodicHatKernel
 from ._kernels.spread import Season, measure_spread
 from ._numbers import Column, Series, as_index, read_table
@@ -35,7 +34,6 @@ from ._series.saving import (
 from ._series.seasons import find_seasons, usual_step
 from ._series.terms import Design, build_terms
 from ._series.transforms import Transform, restored, restored_mean, transformed
-from ._training_data import spread
 
 
 class HatGP(NeedsFloat64, ExactGP):
@@ -107,12 +105,10 @@ class HatGP(NeedsFloat64, ExactGP):
         self._build(design._replace(is_robust=is_robust), rows)
 
     def _build(self, design: Design, rows: Rows) -> None:
-        kernel, likelihood = build_terms(design, rows)
+        mean, kernel, likelihood = build_terms(design, rows)
         super().__init__(rows.train_inputs, rows.targets, likelihood)
         self._design, self._columns = design, rows.columns
-        level = AffineInterval(rows.targets.mean(), spread(rows.targets)[0])
-        self.mean_module = ConstantMean(constant_constraint=level)
-        self.covar_module = kernel
+        self.mean_module, self.covar_module = mean, kernel
         self.to(rows.inputs.device, torch.float64)
         self.register_load_state_dict_post_hook(HatGP._follow_rows)
 
@@ -230,7 +226,7 @@ class HatGP(NeedsFloat64, ExactGP):
             if raw.requires_grad and constraint and type(constraint) is type(others.get(name)):
                 _move_bounds(raw, constraint, others[name], keep)
         if rows.covariates is not None and not keep:
-            self.covar_module.kernels[-1] = fresh.covar_module.kernels[-1]
+            self.covar_module.kernels[-1] = fresh.covar_module.kernels[-1].train(self.training)
         self._take_rows(rows)
 
     def get_fantasy_model(
@@ -320,7 +316,8 @@ class HatGP(NeedsFloat64, ExactGP):
 
     def _for_rows(self, rows: Rows) -> "HatGP":
         """Return a new model of this design, and with any noise that is known for all rows."""
-        is_known = not self._has_row_noise and not self.likelihood.raw_noise.requires_grad
+        is_plain = type(self.likelihood) is GaussianLikelihood
+        is_known = is_plain and not self.likelihood.raw_noise.requires_grad
         model = HatGP.__new__(HatGP)
         noise = self.likelihood.noise[0].double() if is_known else rows.noise
         model._build(self._design, rows._replace(noise=noise))
@@ -424,8 +421,13 @@ def _is_batch_or_differentiable(x: Series, y: Series) -> bool:
 
 @torch.no_grad()
 def _move_bounds(raw: Tensor, constraint: Interval, new: Interval, keep: bool) -> None:
-    """Give a constraint new bounds, and its parameter its old value or else the new start."""
+    """Give a constraint new bounds, and its parameter its old value or else the new start.
+
+    A variance that was next to nothing stays so, just above its new floor.
+    """
     value = constraint.transform(raw.double())
     constraint.load_state_dict(new.state_dict())
+    if not isinstance(constraint, GapInterval) and (constraint.lower_bound >= 0).all():
+        value = value.maximum(constraint.lower_bound * (1 + 1e-6))
     moved = constraint.inverse_transform(value)
     raw.copy_(moved.where(moved.isfinite() & keep, 0))

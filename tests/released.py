@@ -76,6 +76,13 @@ MODELS = {
     "hatgp_no_drift": lambda: hat.HatGP(torch.arange(10_050), cycles(10_050, 96), [96]),
 }
 
+# Models that format 1 did not have.
+LATER = {
+    "hatgp_options": lambda: hat.HatGP(
+        TIMES, Y, [5.6], covariates=PLANE[:, 1], transform="log", noise="robust"
+    ),
+}
+
 
 def surrogate(n, d=1, outputs=1):
     from botorch.models.transforms import Normalize
@@ -108,8 +115,8 @@ def predict(model):
         points = torch.linspace(0.1, 9.9, 12, dtype=torch.float64)
         posterior = model.posterior(points.view(-1, 1).expand(-1, model.train_inputs[0].size(-1)))
     else:
-        x = model.train_inputs[0]
-        posterior = model.eval()(x[..., :: max(9, x.size(-2) // 12), :] + 0.25)
+        step = max(9, model.train_inputs[0].size(-2) // 12)
+        posterior = model.eval()(*(x[..., ::step, :] + 0.25 for x in model.train_inputs))
     return torch.stack([posterior.mean, posterior.variance])
 
 
@@ -139,7 +146,7 @@ def record(model):
 
 
 def fitted(name):
-    model = (MODELS | SURROGATES)[name]()
+    model = (MODELS | LATER | SURROGATES)[name]()
     if name in SURROGATES:
         from botorch.fit import fit_gpytorch_mll
         from gpytorch import ExactMarginalLogLikelihood
@@ -173,5 +180,5 @@ if __name__ == "__main__":
     write(sys.argv[1], "results", results)
     for name in FANTASIES:
         write(sys.argv[1], f"fantasy_{name}", lambda name=name: record(fantasy(name)))
-    for name in MODELS | SURROGATES:
+    for name in MODELS | LATER | SURROGATES:
         write(sys.argv[1], name, lambda name=name: record(fitted(name)))

@@ -5,8 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
-import torch
 from distributed import LocalCluster
 
 ROOT = Path(__file__).parents[1]
@@ -36,7 +36,7 @@ def run(folder, *arguments):
         ("paper_figures", {"saved": 1}),
         ("signal_timing --runs 1 --iterations 3", {"median delay": 2}),
         ("gpu_training --points 5000", {"\nok:": 1, "at 5,000 new times: RMSE 0.0": 1}),
-        ("dask_network --detectors 4", {"is ok": 3, "detector 1 failed: y holds no value": 1}),
+        ("dask_network --detectors 4", {"neighbours: RMSE 2.": 1, "detector 1 failed": 1}),
     ],
 )
 @pytest.mark.slow
@@ -51,9 +51,9 @@ def test_example(command, expected, tmp_path):
 @pytest.mark.slow
 def test_dask_with_a_scheduler_address(tmp_path):
     with LocalCluster(n_workers=1, host="127.0.0.1", dashboard_address=None) as cluster:
-        options = "--detectors", "2", "--scheduler", cluster.scheduler_address
+        options = "--detectors", "3", "--scheduler", cluster.scheduler_address
         run(tmp_path, ROOT / "examples" / "dask_network.py", *options)
-    assert list(torch.load(tmp_path / "dask_network.pt", weights_only=True)) == ["detector 0"]
+    assert set(pd.read_csv(tmp_path / "dask_network.csv").detector) == {"detector 0"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

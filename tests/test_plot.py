@@ -4,7 +4,7 @@ import pytest
 import torch
 from helpers import Tutorial, Twin, layout, make, wave
 
-from gpytorch_hat import DeformationMonitor, HatGP, lml_profile, plot
+from gpytorch_hat import DeformationMonitor, HatGP, backtest, fit, leave_one_out, lml_profile, plot
 
 
 @pytest.fixture(autouse=True)
@@ -66,7 +66,7 @@ def test_components_add_up_to_the_posterior():
     axes = plot.components(model)
     total = sum(ax.lines[0].get_ydata() for ax in axes) + model.mean_module.constant.item()
     np.testing.assert_allclose(total, model(axes[0].lines[0].get_xdata()).mean.detach(), atol=1e-9)
-    assert "period 24" in axes[1].get_title("left")
+    assert "season of 24" in axes[1].get_title("left")
 
 
 def test_kernel_matrix_is_sorted():
@@ -78,3 +78,25 @@ def test_kernel_matrix_is_sorted():
 def test_several_dimensions_are_refused():
     with pytest.raises(ValueError, match="one series"):
         plot.posterior(Tutorial(torch.rand(5, 2), torch.rand(5)))
+
+
+def test_residuals_mark_the_outliers():
+    x = layout("unsorted", 200)
+    y = wave(x)
+    y[7] = 30
+    model = HatGP(x, y, noise="robust")
+    fit(model)
+    others, (usual, wild) = leave_one_out(model), plot.residuals(model).lines
+    assert len(usual.get_xdata()) == 199
+    np.testing.assert_allclose(
+        wild.get_xydata(), [[x[7], (30 - others.mean[7]) / others.stddev[7]]]
+    )
+
+
+def test_a_backtest_draws_what_it_scores():
+    x = layout("grid", 120)
+    model = HatGP(x, wave(x), [24], covariates=x % 5)
+    readings, forecast, _ = plot.backtest(model, 10, 3).lines
+    errors = readings.get_ydata() - forecast.get_ydata()[~np.isnan(forecast.get_ydata())]
+    assert np.sqrt(np.mean(errors**2)) == pytest.approx(backtest(model, 10, 3).rmse["model"])
+    assert plot.posterior(model).lines

@@ -50,7 +50,7 @@ def moments(model, x):
 def test_every_container_keeps_the_zone(convert):
     model = HatGP(convert(TIMES), FLOW, DAY)
     assert_close(moments(model, convert(TIMES)), moments(HatGP(TIMES, FLOW, DAY), TIMES), 0)
-    assert str(model.covar_module.kernels[1].base_kernel.zone) == "America/Chicago"
+    assert str(model.covar_module.kernels[1].season.zone) == "America/Chicago"
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import pickle
 import pickletools
 
 import gpytorch
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -16,7 +17,7 @@ from helpers import (
     layout,
     wave,
 )
-from released import FANTASIES, MODELS, SAVED, TIMES, Y, cycles, load, predict, read
+from released import FANTASIES, LATER, MODELS, SAVED, TIMES, Y, cycles, load, predict, read
 
 from gpytorch_hat import (
     HatGP,
@@ -70,6 +71,18 @@ class TestFormat1:
         model.load_state_dict(single.state_dict())
         bounds = [key for key in saved["state"] if key.endswith("data_bound")]
         assert all(torch.equal(model.state_dict()[key], saved["state"][key]) for key in bounds)
+
+
+@pytest.mark.parametrize("path", sorted(SAVED.glob("format[2-9]/*")), ids=str)
+def test_later_formats_load_and_open_and_take_new_rows(path):
+    name = path.name.removesuffix(".pt.gz")
+    saved, model = read(path.parent.name, name), (MODELS | LATER)[name]()
+    model.load_state_dict(saved["state"])
+    for each in (model, pickle.loads(saved["pickle"])):
+        assert_close(predict(each), saved["prediction"], 1e-7)
+        each.set_train_data()
+        assert_close(predict(each), saved["prediction"], 1e-7)
+        assert np.isfinite(fit(each, "lbfgs", callback=lambda model: True).log_likelihood)
 
 
 @pytest.mark.parametrize("name", FANTASIES)

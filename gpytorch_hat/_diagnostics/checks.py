@@ -32,6 +32,7 @@ class Residuals:
     """
 
     x: np.ndarray
+    others: np.ndarray  # Further inputs, such as covariates.
     y: np.ndarray
     errors: np.ndarray
     deviations: np.ndarray
@@ -220,6 +221,6 @@ def negative_limits(rows: Residuals) -> str | None:
         return None
     remedy = 'Pass `transform="sqrt"`.' if rows.advises else "Model their square roots."
     return (
-        f"negative limits: the readings are counts, but {share:.0%} of their 95% bands reach below "
+        f"negative limits: the readings are whole and never negative, but {share:.0%} of their 95% bands reach below "
         f"zero, furthest at {rows.place(int(margins.argmin()))}. {remedy}"
     )

@@ -7,6 +7,7 @@ import torch
 from gpytorch.models import ExactGP
 from torch import Tensor
 
+from .._exact_gp import is_robust
 from .._kernels.gaps import line_gaps
 from .._kernels.hat import HatLinearOperator
 from .._model_copy import ModelCopy, predicting_copy
@@ -166,6 +167,8 @@ def _training_errors(private: ModelCopy) -> tuple[list[float], list[float]]:
     """Return each member's relative training error, and its unexplained share of variance."""
     before, after = private.means()
     targets = private.targets.double()
+    if is_robust(private.model):
+        targets = targets.masked_fill(private.model.likelihood.excess.noise[:, None] > 0, torch.nan)
 
     def energy(centre: Tensor) -> Tensor:
         return (targets - centre).square().nansum((-2, -1)).expand(private.batch).flatten()

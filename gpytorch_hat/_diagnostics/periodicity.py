@@ -21,6 +21,7 @@ _PADDING = 2  # Of the periodogram.
 _NEIGHBOURS = 24  # The independent frequencies whose median a peak is compared with.
 _CHANCE = 1e-3  # That some frequency passes under the right model.
 _LEAST_SHARE = 0.01  # Of the residuals' variance, for a season to matter.
+_LEAST_WEEKLY = 0.2
 _MOST_HARMONIC = 28
 
 
@@ -85,6 +86,28 @@ def strongest_period(
     slack = period * 0.3 / (span * strongest)
     rounded = next(each for each in _round_periods(period, is_time) if abs(each - period) <= slack)
     return rounded, min(covered[count - 1] / rows, 1.0)
+
+
+def weekly_share(times: np.ndarray, anomalies: np.ndarray, day: float) -> float | None:
+    """Return the share of the anomalies that recurs after seven days, if it surely does.
+
+    A seasonal model takes weekends for unruly spells, and follows them so well that its residuals
+    may show no period. Anomalies that merely fade are more alike after four days than after seven.
+    """
+    (week, pairs), (between, _) = (_correlation(times, anomalies, k * day) for k in (7, 4))
+    days = len(np.unique(times[pairs] // day))
+    return week if week > _LEAST_WEEKLY and (week - between) * math.sqrt(days) > 4.5 else None
+
+
+def _correlation(times: np.ndarray, values: np.ndarray, lag: float) -> tuple[float, np.ndarray]:
+    """Return the correlation of the rows that are about a lag apart, and the earlier of each pair."""
+    tolerance = lag / 400
+    later = times.searchsorted(times + lag - 1e-6 * tolerance).clip(max=len(times) - 1)
+    earlier = np.flatnonzero(np.abs(times[later] - times - lag) <= tolerance)
+    if len(earlier) < 2:
+        return 0.0, earlier
+    (first, both), (_, second) = np.cov(values[earlier], values[later[earlier]])
+    return both / max(math.sqrt(first * second), 1e-300), earlier
 
 
 def _round_periods(period: float, is_time: bool) -> Iterable[float]:

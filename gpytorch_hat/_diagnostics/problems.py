@@ -1,10 +1,14 @@
 """The verdict on a fit: every reason not to trust it."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from .._exact_gp import is_robust
+from .._kernels.anomalies import anomalies
+from .._kernels.spread import period_of
 from .._model_copy import ModelCopy
 from .._tensors import sorting
 from .._training_data import columns
@@ -16,6 +20,7 @@ from .report import DeformationReport
 _LEFT_OUT = 0.25  # The share of the range that may lie in outages, and be hardly informed.
 _HARDLY_INFORMED = 0.5  # A posterior variance, as a share of the prior's.
 _OUTAGE_POINTS = 64
+_FELT = 0.2  # The share of a prediction's variance from which a floor on the noise matters.
 
 
 def find_problems(
@@ -28,7 +33,12 @@ def find_problems(
     periods = _periods_left(private, series)
     left_out = _shares_left_out(private, series, reports)
 
-    problems = [] if noise_floor is None else [_floor_remark(noise_floor)]
+    problems = []
+    if (
+        noise_floor
+        and noise_floor > _FELT * min(np.median(rows.deviations) for rows in series) ** 2
+    ):
+        problems.append(_floor_remark(noise_floor))
     tasks = private.targets.size(-1)
     for k, rows in enumerate(series):
         member, task = divmod(k, tasks)
@@ -42,9 +52,8 @@ def find_problems(
 def _check(
     rows: Residuals, report: DeformationReport, period: tuple[float, float] | None, left_out: float
 ) -> list[str | None]:
-    if not len(rows.y):
-        return []
     faults = [checks.stuck_sensor(rows), checks.outliers(rows)]
+    period = period or _week_left(rows)
     season = period and checks.season_left(rows, *period)
     blank = checks.no_signal(rows)
     if blank or report.status == "underfit":
@@ -59,11 +68,22 @@ def _check(
     ]
 
 
+def _week_left(rows: Residuals) -> tuple[float, float] | None:
+    """Look for a week, if the longest season may be a day."""
+    times, day = rows.x[:, 0], max(map(period_of, rows.seasons), default=math.inf)
+    if np.ptp(times) < 14 * day or (wording.is_time(rows.column) and day != wording.DAY):
+        return None
+    cycles = [season.cycle(torch.from_numpy(times)) for season in rows.seasons]
+    found = anomalies(times, np.column_stack([rows.y, rows.others]), cycles)
+    share = periodicity.weekly_share(times, found, day)
+    return None if share is None else (7 * day, share)
+
+
 def _series(private: ModelCopy, errors: Tensor, variances: Tensor) -> list[Residuals]:
     """Return each task of each member, in the order of its inputs and less its missing rows."""
     model, (n, tasks) = private.model, private.targets.shape[-2:]
-    x = private.inputs[0].double().expand(*private.batch, -1, -1)
-    x = x.reshape(-1, n, x.size(-1))
+    x = torch.cat([each.double().expand(*private.batch, -1, -1) for each in private.inputs], -1)
+    x, width = x.reshape(-1, n, x.size(-1)), private.inputs[0].size(-1)
     values = [each.double().reshape(len(x), n, tasks) for each in (errors, variances.sqrt())]
     targets = private.targets.double().expand(*private.batch, -1, -1).reshape(len(x), n, tasks)
     design, order, series = getattr(model, "_design", None), sorting(x[..., 0]), []
@@ -74,7 +94,8 @@ def _series(private: ModelCopy, errors: Tensor, variances: Tensor) -> list[Resid
         if (is_missing := arrays[1].isnan()).any():
             arrays = [each[~is_missing] for each in arrays]
         inputs, y, wrong, deviations = (each.numpy(force=True) for each in arrays)
-        series.append(Residuals(inputs, y, wrong, deviations, columns(model)[0], *options))
+        inputs, others = np.hsplit(inputs, [width])
+        series.append(Residuals(inputs, others, y, wrong, deviations, columns(model)[0], *options))
     return series
 
 
@@ -142,7 +163,7 @@ def _deformation_remark(rows: Residuals, report: DeformationReport) -> str:
     return (
         f"deformation: the fit follows the readings, but at {where} its variance is back at "
         f"{report.ratio:.0%} of the prior's. The data are too sparse there to interpolate: add rows, "
-        "or hold the lengthscale up with `HatKernel(margin=0.2)`."
+        "or predict only near those that there are."
     )
 
 

@@ -14,8 +14,7 @@ from scipy.optimize import lsq_linear
 from torch import Tensor
 
 from .._errors import singular_error
-from .._kernels.seasonal import FadingKernel
-from .._kernels.sum import split_terms
+from .._kernels.seasonal import CovariateKernel, FadingKernel
 from .._operators.exact import NoisyLinearOperator
 from .._operators.memo import Memo
 from .._training_data import density_terms, keep_rows, observations, prior
@@ -32,7 +31,11 @@ _VIEW_ROWS, _VIEW_WINDOWS = 6000, 3
 
 def is_mixture(model: ExactGP) -> bool:
     """Whether a model is made of fading mixtures, so that it has no lengthscale to search."""
-    return any(isinstance(module, FadingKernel) for module in model.modules())
+    first, *others = getattr(getattr(model, "covar_module", None), "kernels", [None])
+    is_linear = all(
+        isinstance(getattr(k, "base_kernel", k), FadingKernel | CovariateKernel) for k in others
+    )
+    return isinstance(first, FadingKernel) and is_linear and model.train_targets.dim() == 1
 
 
 class ScoringObjective(Objective):
@@ -61,10 +64,13 @@ class ScoringObjective(Objective):
         slopes = weights.new_zeros(len(weights), len(coordinates.is_mean))
         slopes[:, coordinates.is_noise] = (covariance.noise * weights).unsqueeze(-1)
         slopes[:, coordinates.is_mean] = 2**0.5
-        for kernel, term in split_terms(model.covar_module, [torch.cat(model.train_inputs, -1)]):
-            if isinstance(kernel, FadingKernel) and kernel.raw_variance.requires_grad:
-                columns = coordinates.columns(kernel.raw_variance)
-                slopes[:, columns] = term.products_by_variance(weights) * kernel.variance
+        for kernel, term in zip(model.covar_module.kernels, covariance.prior.terms, strict=True):
+            for raw in filter(coordinates.columns, kernel.parameters()):
+                if isinstance(kernel, FadingKernel):
+                    products = term.products_by_variance(weights) * kernel.variance
+                else:  # One scale.
+                    products = term.product(weights.unsqueeze(-1))
+                slopes[:, coordinates.columns(raw)] = products
         information = (slopes.mT @ system.solve(slopes)).numpy(force=True) / 2
         # Away from the peak the average is off by the ratio of a data fit to its expectation. A
         # variance would then overshoot downwards, and at most double in a step.
@@ -108,7 +114,9 @@ def climb_by_scoring(objective: ScoringObjective, point: np.ndarray, on_step: On
             on_step(best.point)
             least = np.where(is_log, np.expm1(objective.coordinates.lower - best.point), -np.inf)[0]
             least = np.where(is_log, np.maximum(least, -_MOST_FALL), least)
-            step, promise = _newton_step(best.gradient[0], objective.information(best.gradient[0]), least)
+            step, promise = _newton_step(
+                best.gradient[0], objective.information(best.gradient[0]), least
+            )
         else:
             step, promise = step / 3, promise / 3
         if promise < enough:

@@ -8,7 +8,7 @@ import pandas as pd
 from scipy.interpolate import make_interp_spline
 
 _LEAST_CYCLES = 3  # With fewer, a median would take every departure for the season.
-_SPIKE = 16.0  # The multiple of the squares around it at which a reading's square is capped.
+_SPIKE = 4.0  # The multiple of the anomalies around it at which a reading is capped.
 _LEAST_PROFILE = 0.02
 _CHANCE_VARIANCE = 0.5  # Of a smoothed profile's logarithm, with one row in each bin.
 
@@ -28,7 +28,8 @@ class Cycle(NamedTuple):
 def anomalies(times: np.ndarray, table: np.ndarray, cycles: Sequence[Cycle]) -> np.ndarray:
     """Return the first column less its seasons, its trend, and what the other columns explain.
 
-    The times are sorted. Seasons and trend are medians, so that unusual days stay unusual.
+    The times are sorted. Seasons and trend are medians, so that unusual days stay unusual. Lone
+    spikes are taken out: they are outliers, and say nothing of the readings around them.
     """
     frame, span = pd.DataFrame(table), times[-1] - times[0]
     seen = [cycle for cycle in cycles if span >= (_LEAST_CYCLES - 0.05) * cycle.period]
@@ -43,7 +44,13 @@ def anomalies(times: np.ndarray, table: np.ndarray, cycles: Sequence[Cycle]) -> 
     own, others = frame.to_numpy()[:, 0], frame.to_numpy()[:, 1:]
     sizes = np.abs(others).max(0, initial=0)
     others = others[:, sizes > 0] / sizes[sizes > 0]
-    return own - others @ np.linalg.lstsq(others, own, rcond=1e-8)[0]
+    return _despiked(own - others @ np.linalg.lstsq(others, winsorised(own), rcond=1e-8)[0])
+
+
+def winsorised(values: np.ndarray) -> np.ndarray:
+    """Pull in the few values that lie very far beyond all the others."""
+    low, high = np.quantile(values, [0.05, 0.95])
+    return values.clip(low - 5 * (high - low), high + 5 * (high - low)) if low < high else values
 
 
 def _trend(times: np.ndarray, frame: pd.DataFrame, period: float) -> np.ndarray:
@@ -56,12 +63,17 @@ def _trend(times: np.ndarray, frame: pd.DataFrame, period: float) -> np.ndarray:
     return make_interp_spline(centres[is_whole], levels[is_whole], 1)(times)
 
 
+def _despiked(values: np.ndarray) -> np.ndarray:
+    """Cap a reading that is far larger than those around it, and drop one that is wild."""
+    sizes = np.abs(values)
+    around = pd.Series(sizes).rolling(5, center=True, min_periods=1).median().to_numpy()
+    caps = _SPIKE * np.maximum(around, np.quantile(sizes, 0.9))
+    return np.sign(values) * np.where(sizes > _SPIKE * caps, around, np.minimum(sizes, caps))
+
+
 def squares(values: np.ndarray) -> np.ndarray:
-    """Return squares with a mean of one, in which a lone wild reading counts for little."""
-    raw = values**2
-    around = pd.Series(raw).rolling(5, center=True, min_periods=1).median().to_numpy()
-    capped = np.minimum(raw, _SPIKE * np.maximum(around, np.quantile(raw, 0.9)))
-    return capped / capped.mean() if capped.any() else np.ones_like(raw)
+    """Return squares with a mean of one."""
+    return values**2 / np.mean(values**2) if np.any(values**2) else np.ones_like(values)
 
 
 def profile(squares: np.ndarray, bins: np.ndarray, count: int) -> np.ndarray:

@@ -54,16 +54,16 @@ class FadingKernel(ExactKernel):
 
 
 class CovariateKernel(ExactKernel):
-    """Linear effects of centred columns, whose weights have the given prior ``variances``."""
+    """Linear effects of columns, each less its centre and over its size. Weights keep their units."""
 
     centres: Tensor
-    variances: Tensor
+    sizes: Tensor
 
-    def __init__(self, centres: Tensor, variances: Tensor, **kwargs: Any) -> None:
+    def __init__(self, centres: Tensor, sizes: Tensor, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.register_buffer("centres", centres)
-        self.register_buffer("variances", variances)
+        self.register_buffer("sizes", sizes)
 
     def operator(self, inputs: list[Tensor]) -> DotLinearOperator:
         centred = (x - self.centres for x in inputs)
-        return DotLinearOperator(self._one(inputs[0]), self.variances.unsqueeze(0), *centred)
+        return DotLinearOperator(self._one(inputs[0]), self.sizes.pow(-2)[None], *centred)

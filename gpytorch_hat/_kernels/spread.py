@@ -64,7 +64,7 @@ class Spread(nn.Module):
             self.register_buffer(name, torch.ones(1, dtype=torch.float64), persistent=False)
 
     def measure(self, inputs: Tensor, targets: Tensor, keep_profiles: bool = False) -> float:
-        """Measure rows of a time and any covariates; return the anomalies' typical square."""
+        """Measure rows of a time and any covariates; return the anomalies' mean square."""
         table = torch.cat([inputs, targets.unsqueeze(-1)], -1).detach().double().cpu()
         table = table[np.lexsort(table.numpy().T[[-1, 0]])]
         times = table[:, 0].contiguous()
@@ -78,7 +78,7 @@ class Spread(nn.Module):
             self.profiles = torch.from_numpy(np.stack(both, -1)).to(self.profiles)
         by_phase = self._by_phase(times.to(self.profiles.device))[:, 0].numpy(force=True)
         self._measure_spells(times.numpy(), squares(found / by_phase))
-        return float(np.minimum(found**2, np.quantile(found**2, 0.99)).mean())
+        return float(np.mean(found**2))
 
     def _measure_spells(self, times: np.ndarray, squares: np.ndarray) -> None:
         reach = max(self.shortest.period / 2, _FEWEST_STEPS * self.step)

@@ -1,4 +1,4 @@
-"""The kernel and the likelihood that ``HatGP`` builds from a design."""
+"""The mean, the kernel and the likelihood that ``HatGP`` builds from a design."""
 
 import math
 from typing import Any, NamedTuple
@@ -6,17 +6,19 @@ from typing import Any, NamedTuple
 import torch
 from gpytorch.kernels import Kernel, ScaleKernel
 from gpytorch.likelihoods import GaussianLikelihood, Likelihood
+from gpytorch.means import ConstantMean, Mean
 from torch import Tensor
 
 from .._exact_gp import ReadingLikelihood, RowNoiseLikelihood
-from .._kernels.constraints import LogInterval
+from .._kernels.anomalies import winsorised
+from .._kernels.constraints import AffineInterval, LogInterval
 from .._kernels.gap_bounds import lengthscale_bound
 from .._kernels.hat import HatKernel
 from .._kernels.periodic import PeriodicHatKernel
 from .._kernels.seasonal import CovariateKernel, FadingKernel
 from .._kernels.spread import BY_PHASE, BY_SPELL, FLAT, QUICK, Season, Spread, period_of
 from .._kernels.sum import SumKernel
-from .._operators.fading import Group, Levels, Trend, Shapes
+from .._operators.fading import Group, Levels, Shapes, Trend
 from .._training_data import spread as deviation
 from .covariates import Covariate
 from .rows import Rows
@@ -47,9 +49,12 @@ class Design(NamedTuple):
     is_robust: bool = False
 
 
-def build_terms(design: Design, rows: Rows) -> tuple[Kernel, Likelihood]:
-    """Return a kernel and a likelihood whose bounds and starting values suit the rows."""
-    variance, width = deviation(rows.targets)[0].square(), rows.inputs.size(-1)
+def build_terms(design: Design, rows: Rows) -> tuple[Mean, Kernel, Likelihood]:
+    """Return a mean, a kernel and a likelihood whose bounds and starting values suit the rows."""
+    targets = rows.targets
+    if design.is_robust:
+        targets = targets.new_tensor(winsorised(targets.numpy(force=True)))
+    variance, width = deviation(targets)[0].square(), rows.inputs.size(-1)
     options = {"active_dims": range(width)} if design.covariates else {}
     if design.step is None:
         hats = _hats(design, rows.inputs, options)
@@ -64,7 +69,8 @@ def build_terms(design: Design, rows: Rows) -> tuple[Kernel, Likelihood]:
     if rows.covariates is not None:
         terms.append(_effects(rows.covariates, variance, width))
     kernel = SumKernel(*terms) if len(terms) > 1 else terms[0]
-    return kernel, _likelihood(design, rows, noise, spread)
+    mean = ConstantMean(constant_constraint=AffineInterval(targets.mean(), deviation(targets)[0]))
+    return mean, kernel, _likelihood(design, rows, noise, spread)
 
 
 def _hats(design: Design, inputs: Tensor, options: dict[str, Any]) -> list[Kernel]:
@@ -92,7 +98,11 @@ def _mixtures(
     shortest, longest = spread.shortest, max(design.seasons, key=period_of)
     terms = [mixture(_short_term(shortest.period, spread.step))]
     terms += [mixture(_season(each, each is shortest), each) for each in design.seasons]
-    return terms + [mixture(_drift(shortest.period, longest.period, spread.step, design.centre))] * design.drift
+    return (
+        terms
+        + [mixture(_drift(shortest.period, longest.period, spread.step, design.centre))]
+        * design.drift
+    )
 
 
 def _start(group: Group, passing: float) -> float:
@@ -150,11 +160,15 @@ def _drift(shortest: float, longest: float, step: float, centre: float) -> list[
 
 
 def _effects(covariates: Tensor, variance: Tensor, first: int) -> Kernel:
-    """Give each effect a prior under which it alone could explain all the variance."""
+    """Give the effects of standardised columns one learned variance, which shrinks many weak ones.
+
+    Its floor keeps a few effects from being shrunk to a certain zero.
+    """
     is_indicator = ((covariates == 0) | (covariates == 1)).all(0)
     sizes = deviation(covariates.T).squeeze(-1).masked_fill(is_indicator, 0.5)
-    columns = range(first, first + len(sizes))
-    return CovariateKernel(covariates.mean(0), variance / sizes.square(), active_dims=columns)
+    columns, least = range(first, first + len(sizes)), 0.5 / len(sizes) ** 2
+    kernel = CovariateKernel(covariates.mean(0), sizes, active_dims=columns)
+    return ScaleKernel(kernel, outputscale_constraint=_interval(variance, least, 4 * least))
 
 
 def _scaled(kernel: Kernel, variance: Tensor, start: float) -> ScaleKernel:

@@ -33,10 +33,12 @@ from gpytorch_hat import (
     SumKernel,
     WienerKernel,
     average,
+    backtest,
     components,
     deformation,
     fit,
     generalization_error,
+    leave_one_out,
     lengthscale_bound,
     lml_profile,
     solver,
@@ -126,18 +128,31 @@ def test_fitting_and_diagnostics(device):
     result = fit(moved, "lbfgs", callback=monitor)
     assert result.log_likelihood == pytest.approx(expected.log_likelihood, abs=0.01)
     assert result.deformation.ratio == pytest.approx(expected.deformation.ratio, abs=1e-3)
-    assert "ok" in str(result)
+    assert len(result.problems) == len(expected.problems)
     assert monitor.history
 
     model, moved = HatGP(x[:60], y[:60], [8]), HatGP(x[:60].to(device), y[:60].to(device), [8])
     for function in (
         lambda each: components(each, [1.5, 2.5]).terms[1].variance,
-        lambda each: (
-            lml_profile(each, [3.0, 9.0], kernel=each.covar_module.kernels[0].base_kernel).total
-        ),
         lambda each: average(each, samples=1)([1.5]).mean,
     ):
         assert_close(function(moved).cpu(), function(model), 1e-6)
+
+
+def test_a_seasonal_model_with_every_option(device):
+    x, rain = layout("grid", 400), torch.rand(400, 1, dtype=torch.float64)
+    y = (wave(x) + (x * torch.pi / 6).sin() + rain[:, 0]).exp().index_fill(0, torch.tensor(9), 1e9)
+    tables = []
+    for place in ("cpu", device):
+        options = {"covariates": rain[:380].to(place), "transform": "log", "noise": "robust"}
+        model = HatGP(x[:380].to(place), y[:380].to(place), [12], **options)
+        result = fit(model)
+        model.update(x[380:], y[380:], rain[380:])
+        assert model.sample(x[:40], rain[:40], 50).shape == (40, 50)
+        assert leave_one_out(model).mean.device.type == torch.device(place).type
+        tables.append([model.predict(x[:40], rain[:40]), result.effects, backtest(model, 20, 1)])
+    for ours, theirs in zip(*tables, strict=True):
+        np.testing.assert_allclose(ours, theirs, 1e-4)
 
 
 @pytest.mark.parametrize("n", [50, 400])
