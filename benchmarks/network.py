@@ -11,7 +11,7 @@ from common import header, row
 from distributed import Client
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
-from dask_network import STEPS_IN_A_DAY, fill_network, first_guess, score
+from dask_network import STEPS_IN_A_DAY, complete, fill_network, score
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -25,11 +25,11 @@ if __name__ == "__main__":
     cells = random.random(speeds.shape) < 0.3
     days = random.random((len(speeds), speeds.shape[1] // STEPS_IN_A_DAY)) < 0.3
     truth = pd.DataFrame(speeds.T).add_prefix("detector ")
-    header("hidden", "RMSE", "RMSE of the first guess", "coverage of 95%", "seconds")
+    header("hidden", "RMSE", "RMSE of the ridge regression alone", "coverage of 95%", "seconds")
     for name, mask in (("cells", cells), ("detector-days", days.repeat(STEPS_IN_A_DAY, 1))):
         started, readings = time.perf_counter(), truth.mask(mask.T)
         with Client(threads_per_worker=1, dashboard_address=None) as client:
             error, coverage = score(fill_network(client, readings), truth)
-        guess = np.sqrt(np.mean((first_guess(readings) - truth).to_numpy()[mask.T] ** 2))
         seconds = time.perf_counter() - started
+        guess = np.sqrt(np.mean((complete(readings)[0] - truth).to_numpy()[mask.T] ** 2))
         row(name, f"{error:.2f}", f"{guess:.2f}", f"{coverage:.1%}", f"{seconds:.0f}")

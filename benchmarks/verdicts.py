@@ -19,7 +19,7 @@ def inputs(random, n):
 
 
 def from_a_hat(random):
-    """Draw from a hat of 10 samples to a third of the span, with noise of 3 to 50% of its spread."""
+    """Draw from a hat of 10 samples to a third of the span, with 3 to 50% of noise."""
     n = int(10 ** random.uniform(1.7, 3.6))
     x, length = inputs(random, n), np.exp(random.uniform(np.log(10), np.log(n / 3)))
     ends, order = (

@@ -1,8 +1,8 @@
 """Fill the gaps of a network of detectors from their neighbours, on a Dask cluster.
 
 Each detector is a seasonal `HatGP` whose covariates are the others' readings. Those have gaps too,
-so the network is filled a few times over. A detector that cannot be fitted is reported, and the
-others are filled all the same. Needs `dask[distributed]`; remote workers need this package too.
+which a few rounds of ridge regression close first. A detector that cannot be fitted is reported,
+and the others are filled all the same. Needs `dask[distributed]`; remote workers need this package.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from gpytorch_hat import HatGP, fit
 STEPS_IN_A_DAY = 288
 NEIGHBOURS, NEAREST, PATTERNS = 16, 6, 12
 KNOTS = 24
-REFITS = True, False, True, False  # For each round. The others only take new covariates.
+ROUNDS, RIDGE, PATTERN_WEIGHT = 6, 300, 0.4
 
 
 def simulate(detectors):
@@ -39,59 +39,72 @@ def first_guess(readings):
     return usual + (readings - usual).interpolate(limit=6, limit_direction="both").fillna(0)
 
 
-def covariates(filled, name, neighbours):
-    """Return a detector's neighbours, more about the nearest, and the network's main patterns."""
-    others, nearest = filled.drop(columns=name), filled[neighbours[:NEAREST]]
-    centred = (others - others.mean()).to_numpy()
+def covariates(filled, neighbours):
+    """Return a function that gives a detector's table of covariates."""
+    centred = filled - filled.mean()
     directions = np.linalg.eigh(centred.T @ centred)[1][:, ::-1][:, :PATTERNS]
-    parts = [
-        filled[neighbours],
-        nearest.shift(1).bfill().add_suffix(" before"),
-        nearest.shift(-1).ffill().add_suffix(" after"),
-        nearest.clip(upper=0.8 * nearest.median(), axis=1).add_suffix(" in a jam"),
-        pd.DataFrame(centred @ directions).add_prefix("pattern "),
-    ]
-    return pd.concat(parts, axis=1)
+    directions = pd.DataFrame(directions, filled.columns).add_prefix("pattern ")
+    patterns = centred @ directions
+    others = {
+        " before": filled.shift(1).bfill(),
+        " after": filled.shift(-1).ffill(),
+        " in a jam": filled.clip(upper=0.8 * filled.median(), axis=1),
+    }
+
+    def table(name):
+        nearest = [each[neighbours[name][:NEAREST]].add_suffix(k) for k, each in others.items()]
+        without_it = patterns - np.outer(centred[name], directions.loc[name])
+        return pd.concat([filled[neighbours[name]], *nearest, without_it], axis=1)
+
+    return table
 
 
-def fill_detector(series, filled, neighbours, state):
-    """Run on a worker. Returns the prediction of the missing readings, and the model's state."""
+def regress(series, table):
+    """Return a ridge regression's guess at each reading."""
+    known, weights = series.notna(), np.where(table.columns.str.match("pattern"), PATTERN_WEIGHT, 1)
+    x = ((table - table[known].mean()) * weights / (table.std() + 1e-3)).to_numpy()
+    gram = x[known].T @ x[known] + RIDGE * np.eye(x.shape[1])
+    guess = x @ np.linalg.solve(gram, x[known].T @ (series[known] - series.mean())) + series.mean()
+    return guess.clip(series.min(), series.max())
+
+
+def fill_detector(series, table):
+    """Run on a worker, and return the prediction of the missing readings."""
     torch.set_num_threads(1)  # Dask runs one task for each core already.
-    table, gaps = covariates(filled, series.name, neighbours), series.index[series.isna()]
     model = HatGP(series.index, series, [STEPS_IN_A_DAY], covariates=table, knots=KNOTS)
-    if state is None:
-        fit(model, progress=False)
-    else:
-        model.load_state_dict(state)
+    # The likelihood would loosen the effects' prior to follow each reading, and fill a day worse.
+    model.covar_module.kernels[-1].requires_grad_(False)
+    fit(model, progress=False)
+    gaps = series.index[series.isna()]
     prediction = model.predict(gaps, table.loc[gaps])
-    prediction["mean"] = prediction["mean"].clip(series.min(), series.max())
-    return prediction, model.state_dict()
+    return prediction.assign(mean=prediction["mean"].clip(series.min(), series.max()))
+
+
+def complete(readings):
+    """Return a guess at every reading, and each detector's most correlated neighbours."""
+    likeness, filled = readings.corr(min_periods=50).fillna(0), first_guess(readings)
+    neighbours = {name: likeness[name].drop(name).nlargest(NEIGHBOURS).index for name in readings}
+    for _ in range(ROUNDS):
+        table = covariates(filled, neighbours)
+        guesses = {name: regress(series, table(name)) for name, series in readings.items()}
+        filled = readings.fillna(pd.DataFrame(guesses))
+    return filled, neighbours
 
 
 def fill_network(client, readings):
     """Return the prediction of each detector's missing readings."""
-    for name in readings.columns[readings.isna().all()]:
-        print(f"{name} failed: it has no reading")
-    readings = readings.dropna(axis=1, how="all")
-    filled, states, predictions = first_guess(readings), {}, {}
-    likeness = readings.corr(min_periods=50).fillna(0)
-    neighbours = {name: likeness[name].drop(name).nlargest(NEIGHBOURS).index for name in readings}
-    for refits in REFITS:
-        shared = client.scatter(filled, broadcast=True)
-        states = {} if refits else states
-        names = {
-            client.submit(fill_detector, series, shared, neighbours[name], states.get(name)): name
-            for name, series in readings.items()
-            if series.hasnans
-        }
-        for future in as_completed(names):
-            name = names[future]
-            try:
-                predictions[name], states[name] = future.result()
-            except Exception as error:  # That includes the death of its worker.
-                print(f"{name} failed: {error}")
-        means = pd.DataFrame({name: table["mean"] for name, table in predictions.items()})
-        filled = readings.fillna(means).fillna(filled)
+    table = covariates(*complete(readings.dropna(axis=1, how="all")))
+    names, predictions = {}, {}
+    for name, series in readings.items():
+        if series.isna().all():
+            print(f"{name} failed: it has no reading")
+        elif series.hasnans:
+            names[client.submit(fill_detector, series, client.scatter(table(name)))] = name
+    for future in as_completed(names):
+        try:
+            predictions[names[future]] = future.result()
+        except Exception as error:  # That includes the death of its worker.
+            print(f"{names[future]} failed: {error}")
     return predictions
 
 

@@ -1,7 +1,6 @@
 """Forecasts from rolling origins, scored beside two one-line baselines."""
 
 from collections.abc import Iterator
-from statistics import NormalDist
 
 import numpy as np
 import pandas as pd
@@ -10,11 +9,11 @@ import torch
 from ._fitting.fit import fit
 from ._fitting.progress import Progress
 from ._kernels.spread import Season, period_of
-from ._model import HatGP, require_level
+from ._model import HatGP
 from ._numbers import Series
 from ._series.rows import Rows
 from ._series.seasons import read_lengths
-from ._series.transforms import restored, restored_mean
+from ._transforms import Transform, band_limits, restored, restored_bands
 
 _DECILES = np.arange(1, 10) / 10
 _MOST_PHASES = 24  # At which a baseline has a spread of its own.
@@ -44,9 +43,9 @@ def backtest(
         progress: Whether a run that lasts more than two seconds shows a progress bar.
 
     Returns:
-        The ``rmse``, the mean ``pinball`` loss of the deciles, and the ``coverage``, in the units of
-        ``y``, for the ``model``, the ``seasonal mean`` and the ``last season``. Without periods,
-        those two are the mean and the last reading.
+        The ``rmse``, the mean ``pinball`` loss of the deciles, and the ``coverage``, in the units
+        of ``y``, for the ``model``, the ``seasonal mean`` and the ``last season``. Without
+        periods, those two are the mean and the last reading.
 
     Raises:
         ValueError: If the horizon holds more than half of the rows.
@@ -65,12 +64,10 @@ def backtest(
 def rolling_forecasts(
     model: HatGP, horizon: Series, origins: int, refit: bool, level: float, progress: bool
 ) -> pd.DataFrame:
-    """Return each method's forecast of each row, with its ``origin``, ``x``, ``y`` and quantiles."""
+    """Return each method's forecast of each row, with ``origin``, ``x``, ``y`` and quantiles."""
     if not isinstance(model, HatGP):
         raise TypeError(f"backtest takes a HatGP, but got {type(model).__name__}.")
-    require_level(level)
-    shares = {"lower": (1 - level) / 2, "upper": (1 + level) / 2} | {k: k for k in _DECILES}
-    scores = {name: NormalDist().inv_cdf(share) for name, share in shares.items()}
+    shares = band_limits(level) | {share: share for share in _DECILES}
     rows, design, tables = model._own_rows(), model._design, []
     times, trial = rows.inputs[:, 0], None
     with Progress(progress, "backtest") as bar:
@@ -84,20 +81,19 @@ def rolling_forecasts(
             else:
                 trial._take_rows(past)
             with trial._readings(ahead.inputs, ahead.covariates, ahead.noise) as readings:
-                forecasts = [
-                    ("model", readings.mean.cpu(), readings.stddev.cpu(), design.transform)
-                ]
-            x, y = ahead.inputs[:, 0].cpu(), restored(ahead.targets, design.transform).cpu()
-            history = past.inputs[:, 0].cpu(), restored(past.targets, design.transform).cpu()
-            forecasts += [(*each, None) for each in _baselines(*history, x, design.seasons)]
-            for method, centre, deviation, transform in forecasts:
-                columns = {
-                    k: restored(centre + z * deviation, transform) for k, z in scores.items()
-                }
-                columns |= {"mean": restored_mean(centre, deviation, transform), "x": x, "y": y}
-                table = pd.DataFrame({name: each.numpy() for name, each in columns.items()})
+                bands = restored_bands(readings.mean, readings.stddev, design.transform, shares)
+            (x, y), history = (_readings(each, design.transform) for each in (ahead, past))
+            forecasts = {"model": bands}
+            for method, centre, deviation in _baselines(*history, x, design.seasons):
+                forecasts[method] = restored_bands(centre, deviation, None, shares)
+            for method, columns in forecasts.items():
+                table = pd.DataFrame(columns).assign(x=x.numpy(), y=y.numpy())
                 tables.append(table.sort_values("x").assign(method=method, origin=origin))
     return pd.concat(tables, ignore_index=True)
+
+
+def _readings(rows: Rows, transform: Transform | None) -> tuple[torch.Tensor, torch.Tensor]:
+    return rows.inputs[:, 0].cpu(), restored(rows.targets, transform).cpu()
 
 
 def _windows(rows: Rows, horizon: Series, origins: int) -> Iterator[tuple[float, torch.Tensor]]:

@@ -2,12 +2,10 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from statistics import NormalDist
 from typing import Any, Literal, Self, TypeGuard
 
 import pandas as pd
 import torch
-from gpytorch.constraints import Interval
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood, Likelihood
 from gpytorch.models import ExactGP
@@ -16,15 +14,16 @@ from torch import Tensor
 from ._exact_gp import RowNoiseLikelihood, exact_posterior, exact_prior, predicts_exactly
 from ._fitting.robust import reweight
 from ._kernels.base import NeedsFloat64, write_structure
-from ._kernels.constraints import GapInterval
-from ._kernels.periodic import PeriodicHatKernel
-from ._kernels.spread import Season, measure_spread
-from ._numbers import Column, Series, as_index, read_table
-from ._series.covariates import find_covariates, read_covariates, require_known
-from ._series.rows import Rows, paired, read_rows
+from ._kernels.spread import measure_spread
+from ._numbers import Column, Series, as_index
+from ._series.covariates import find_covariates
+from ._series.parameters import keep_parameters, move_bounds
+from ._series.reading import read_points, read_series
+from ._series.rows import Rows
 from ._series.saving import (
     Scales,
     measure_scales,
+    pickled_design,
     saved_design,
     saved_structure,
     structure,
@@ -33,11 +32,11 @@ from ._series.saving import (
 )
 from ._series.seasons import find_seasons, usual_step
 from ._series.terms import Design, build_terms
-from ._series.transforms import Transform, restored, restored_mean, transformed
+from ._transforms import Transform, band_limits, restored, restored_bands, transformed
 
 
 class HatGP(NeedsFloat64, ExactGP):
-    """An ``ExactGP`` for one series: a scaled :class:`HatKernel`, or with ``periods`` a seasonal sum.
+    """An ``ExactGP`` of one series: a scaled :class:`HatKernel`, or with ``periods`` seasons.
 
     It works in float64 and in the units of ``x`` and ``y``; its raw parameters carry no unit.
     Rows whose ``y`` is NaN are left out, and so are copies of a record. Its terms are chosen
@@ -98,7 +97,7 @@ class HatGP(NeedsFloat64, ExactGP):
                 "and give the noise of the result."
             )
         design = Design(covariates=find_covariates(covariates), transform=transform)
-        rows = _read(design, x, y, None if is_robust else noise, covariates)
+        rows = read_series(design, x, y, None if is_robust else noise, covariates)
         if seasons := find_seasons(rows, periods, knots):
             step, centre = usual_step(rows.inputs), rows.inputs.median().item()
             design = design._replace(seasons=seasons, drift=drift, step=step, centre=centre)
@@ -143,17 +142,11 @@ class HatGP(NeedsFloat64, ExactGP):
         Returns:
             A table indexed by ``x``, with the columns ``mean``, ``lower`` and ``upper``.
         """
-        require_level(level)
+        limits = band_limits(level)
         with self._readings(x, covariates, noise) as readings:
             centre, deviation = readings.mean, readings.stddev
-        reach, transform = NormalDist().inv_cdf((1 + level) / 2) * deviation, self._design.transform
-        columns = {
-            "mean": restored_mean(centre, deviation, transform),
-            "lower": restored(centre - reach, transform),
-            "upper": restored(centre + reach, transform),
-        }
-        table = {name: values.numpy(force=True) for name, values in columns.items()}
-        return pd.DataFrame(table, as_index(x, self._columns))
+        columns = restored_bands(centre, deviation, self._design.transform, limits)
+        return pd.DataFrame(columns, as_index(x, self._columns))
 
     def sample(
         self,
@@ -221,10 +214,7 @@ class HatGP(NeedsFloat64, ExactGP):
         fresh = self._for_rows(rows)
         keep = unit_change(self._scales(), fresh._scales()) is None
 
-        others = {name: each for name, _, each in fresh.named_parameters_and_constraints()}
-        for name, raw, constraint in self.named_parameters_and_constraints():
-            if raw.requires_grad and constraint and type(constraint) is type(others.get(name)):
-                _move_bounds(raw, constraint, others[name], keep)
+        move_bounds(self, fresh, keep)
         if rows.covariates is not None and not keep:
             self.covar_module.kernels[-1] = fresh.covar_module.kernels[-1].train(self.training)
         self._take_rows(rows)
@@ -245,7 +235,7 @@ class HatGP(NeedsFloat64, ExactGP):
             inputs, covariates = inputs[0], covariates if len(inputs) == 1 else inputs[1]
         if _is_batch_or_differentiable(inputs, targets):
             points, known = self._inputs(inputs, covariates), noise
-            y = transformed(targets, self._design.transform)
+            y = transformed(torch.as_tensor(targets), self._design.transform)
         else:
             rows = self._rows(inputs, targets, noise, covariates)
             points, y, known = rows.train_inputs, rows.targets, rows.noise
@@ -278,24 +268,8 @@ class HatGP(NeedsFloat64, ExactGP):
 
     def _inputs(self, x: Series, covariates: Any) -> tuple[Tensor, ...]:
         """Convert queries to the arguments of ``forward``."""
-        table, count = read_table(x, "x", self._columns), len(self._columns)
-        points = table.values.to(self.train_targets.device)
-        if (points.size(-1) if points.dim() > 1 else 1) != count:
-            raise ValueError(
-                f"x must have shape (..., m, {count}) like the training inputs, but has "
-                f"{tuple(points.shape)}."
-            )
-        points = points.unsqueeze(-1) if points.dim() == 1 else points
-        others = read_covariates(covariates, self._design.covariates)
-        if others is None:
-            return (points,)
-        labels = table.labels
-        if isinstance(others.labels, pd.DatetimeIndex) and not isinstance(labels, pd.DatetimeIndex):
-            times = as_index(x, self._columns)
-            labels = times if isinstance(times, pd.DatetimeIndex) else labels
-        values = paired(others, labels, points)
-        require_known(values, self._design.covariates)
-        return points, values
+        found = read_points(self._design, self._columns, x, covariates)
+        return tuple(each.to(self.train_targets.device) for each in found)
 
     def _rows(self, x: Series, y: Series, noise: Series | float | None, covariates: Any) -> Rows:
         """Read further rows for this model."""
@@ -304,7 +278,7 @@ class HatGP(NeedsFloat64, ExactGP):
                 "`noise=` must come with new rows if the model has a known noise for each row, "
                 "and otherwise must not."
             )
-        rows = _read(self._design, x, y, noise, covariates, self._columns)
+        rows = read_series(self._design, x, y, noise, covariates, self._columns)
         inputs, *others = self._inputs(rows.inputs, rows.covariates)
         known = None if rows.noise is None else rows.noise.expand_as(rows.targets).to(inputs)
         return Rows(inputs, rows.targets.to(inputs), known, self._columns, *others)
@@ -337,11 +311,9 @@ class HatGP(NeedsFloat64, ExactGP):
 
     def _is_gpytorch_inputs(self, inputs: Any) -> TypeGuard[Sequence[Tensor]]:
         """Whether these are the arguments of ``forward``, as GPyTorch holds them."""
-        is_sequence = isinstance(inputs, tuple | list) and len(inputs) in (
-            1,
-            len(self.train_inputs),
-        )
-        return is_sequence and all(map(torch.is_tensor, inputs))
+        if not isinstance(inputs, tuple | list) or len(inputs) not in (1, len(self.train_inputs)):
+            return False
+        return all(map(torch.is_tensor, inputs))
 
     @property
     def _has_row_noise(self) -> bool:
@@ -367,10 +339,19 @@ class HatGP(NeedsFloat64, ExactGP):
                 )
             design = saved_design(saved, self._design, self._columns[0].zone)
             if design != self._design:
-                self._design, like = design, self.mean_module.raw_constant
-                fresh = self._for_rows(self._own_rows()).to(like).train(self.training)
-                self.covar_module, self.likelihood = fresh.covar_module, fresh.likelihood
+                self._redesign(design)
         super()._load_from_state_dict(state, prefix, *args)
+
+    def _redesign(self, design: Design) -> None:
+        """Take on other terms. Parameters that an optimiser may hold stay, wherever they fit."""
+        self._design, like = design, self.mean_module.raw_constant
+        fresh = self._for_rows(self._own_rows()).to(like).train(self.training)
+        keep_parameters(self, fresh)
+        self.covar_module = fresh.covar_module
+        if type(self.likelihood) is not type(fresh.likelihood):
+            self.likelihood = fresh.likelihood
+        elif hasattr(self.likelihood, "spread"):
+            self.likelihood.spread = fresh.likelihood.spread
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -382,34 +363,8 @@ class HatGP(NeedsFloat64, ExactGP):
                 known = self.likelihood.noise_covar.noise
                 self.likelihood = RowNoiseLikelihood(known).train(self.training)
         if "_design" not in state:  # Formats 1 and 2.
-            hats = (each for each in self.modules() if isinstance(each, PeriodicHatKernel))
-            seasons = tuple(
-                Season(**{key: getattr(h, key) for key in Season._fields}) for h in hats
-            )
-            has_drift = bool(seasons) and len(self.covar_module.kernels) > 1 + len(seasons)
-            self._design = Design(seasons, has_drift)
+            self._design = pickled_design(self.covar_module)
             self.register_load_state_dict_post_hook(HatGP._follow_rows)
-
-
-def require_level(level: float) -> None:
-    """Raise unless a band's level is a probability."""
-    if not 0 < level < 1:
-        raise ValueError(f"level is a probability between 0 and 1, but got {level}.")
-
-
-def _read(
-    design: Design,
-    x: Series,
-    y: Series,
-    noise: Series | float | None,
-    covariates: Any,
-    like: Sequence[Column] | None = None,
-) -> Rows:
-    """Read rows for a design, with the targets transformed."""
-    rows = read_rows(x, y, noise, read_covariates(covariates, design.covariates), like)
-    if rows.covariates is not None:
-        require_known(rows.covariates, design.covariates)
-    return rows._replace(targets=transformed(rows.targets, design.transform))
 
 
 def _is_batch_or_differentiable(x: Series, y: Series) -> bool:
@@ -417,17 +372,3 @@ def _is_batch_or_differentiable(x: Series, y: Series) -> bool:
         return False
     is_column = y.shape == (len(x), 1) and x.dim() <= 2
     return x.requires_grad or y.requires_grad or x.dim() > 2 or (y.dim() > 1 and not is_column)
-
-
-@torch.no_grad()
-def _move_bounds(raw: Tensor, constraint: Interval, new: Interval, keep: bool) -> None:
-    """Give a constraint new bounds, and its parameter its old value or else the new start.
-
-    A variance that was next to nothing stays so, just above its new floor.
-    """
-    value = constraint.transform(raw.double())
-    constraint.load_state_dict(new.state_dict())
-    if not isinstance(constraint, GapInterval) and (constraint.lower_bound >= 0).all():
-        value = value.maximum(constraint.lower_bound * (1 + 1e-6))
-    moved = constraint.inverse_transform(value)
-    raw.copy_(moved.where(moved.isfinite() & keep, 0))

@@ -11,6 +11,7 @@ from scipy import special
 from .._kernels.spread import Season, period_of
 from .._kernels.wall_clock import wall_clock
 from .._numbers import Column
+from .._transforms import Transform, restored
 from . import wording
 from .leave_one_out import FAR_OUT, typical_size
 
@@ -39,7 +40,7 @@ class Residuals:
     column: Column
     advises: bool = False
     seasons: tuple[Season, ...] = ()
-    transform: str | None = None
+    transform: Transform | None = None
     is_robust: bool = False
 
     @cached_property
@@ -64,8 +65,8 @@ class Residuals:
 
     def reading(self, row: int) -> str:
         """Give a row's reading in the units of ``y``."""
-        value = {None: float, "sqrt": np.square, "log": np.exp}[self.transform](self.y[row])
-        return wording.number(value, 5)
+        value = restored(torch.from_numpy(self.y[[row]]), self.transform)
+        return wording.number(value.item(), 5)
 
 
 def no_signal(rows: Residuals) -> str | None:
@@ -221,6 +222,6 @@ def negative_limits(rows: Residuals) -> str | None:
         return None
     remedy = 'Pass `transform="sqrt"`.' if rows.advises else "Model their square roots."
     return (
-        f"negative limits: the readings are whole and never negative, but {share:.0%} of their 95% bands reach below "
-        f"zero, furthest at {rows.place(int(margins.argmin()))}. {remedy}"
+        f"negative limits: the readings are whole and never negative, but {share:.0%} of their "
+        f"95% bands reach below zero, furthest at {rows.place(int(margins.argmin()))}. {remedy}"
     )

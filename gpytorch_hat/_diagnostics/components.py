@@ -1,7 +1,7 @@
 """The posterior of each term of a sum."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -43,7 +43,7 @@ class Component:
     variance: Tensor
     weight_mean: Tensor | None = None
     weight_covariance: Tensor | None = None
-    name: str = ""
+    name: str = field(default="", kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def components(model: ExactGP, x: Series, covariates: Any = None) -> Components:
             else:
                 moments = (posterior.diagonal().clamp_min(0),)
             moments = tuple(each.to(asked.dtype) for each in (mean, *moments))
-            terms.append(replace(Component(originals[kernel], *moments), name=names[k]))
+            terms.append(Component(originals[kernel], *moments, name=names[k]))
         return Components(prior_mean, tuple(terms))
 
 

@@ -1,8 +1,8 @@
 """Finds a season that a model has left in its residuals.
 
 A periodogram nominates frequencies. Each is then tested exactly: with ``a = C^-1 r`` and a sine and
-cosine ``F``, the score ``a^T F (F^T C^-1 F)^-1 F^T a`` is chi-squared if the model is right. A hat's
-own spectrum has sharp dips, which the periodogram alone would take for seasons.
+cosine ``F``, the score ``a^T F (F^T C^-1 F)^-1 F^T a`` is chi-squared if the model is right. A
+hat's own spectrum has sharp dips, which the periodogram alone would take for seasons.
 """
 
 import math
@@ -100,7 +100,7 @@ def weekly_share(times: np.ndarray, anomalies: np.ndarray, day: float) -> float 
 
 
 def _correlation(times: np.ndarray, values: np.ndarray, lag: float) -> tuple[float, np.ndarray]:
-    """Return the correlation of the rows that are about a lag apart, and the earlier of each pair."""
+    """Return the correlation of rows that are about a lag apart, and the earlier of each pair."""
     tolerance = lag / 400
     later = times.searchsorted(times + lag - 1e-6 * tolerance).clip(max=len(times) - 1)
     earlier = np.flatnonzero(np.abs(times[later] - times - lag) <= tolerance)

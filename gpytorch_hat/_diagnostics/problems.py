@@ -150,11 +150,13 @@ def _shares_left_out(
 def _left_out_remark(rows: Residuals, report: DeformationReport, share: float) -> str:
     start, stop = max(report.outages, key=lambda outage: outage[1] - outage[0])
     first, last = (wording.place([each], rows.column) for each in (start, stop))
-    remedy = "pass `periods=` to fill them from a season" if rows.advises else "add a longer term"
+    remedy = "add a longer term"
+    if rows.advises:
+        remedy = "pass `covariates=` that cover them" if rows.seasons else "pass `periods=`"
     return (
-        f"range left out: about {share:.0%} of the range is in gaps where the data say little. There "
-        f"are {len(report.outages):,}, the longest from {first} to {last}. Fit each stretch by "
-        f"itself, resample to one rate, or {remedy}."
+        f"range left out: about {share:.0%} of the range is in gaps where the data say little. "
+        f"There are {len(report.outages):,}, the longest from {first} to {last}. Fit each stretch "
+        f"by itself, resample to one rate, or {remedy}."
     )
 
 
@@ -162,14 +164,14 @@ def _deformation_remark(rows: Residuals, report: DeformationReport) -> str:
     where = wording.place(np.atleast_1d(report.location).tolist(), rows.column)
     return (
         f"deformation: the fit follows the readings, but at {where} its variance is back at "
-        f"{report.ratio:.0%} of the prior's. The data are too sparse there to interpolate: add rows, "
-        "or predict only near those that there are."
+        f"{report.ratio:.0%} of the prior's. The data are too sparse there to interpolate: add "
+        "rows, or predict only near those that there are."
     )
 
 
 def _floor_remark(floor: float) -> str:
     return (
-        f"noise floor: the likelihood's floor of {floor:.3g} holds the noise up, so the bands may be "
-        "too wide everywhere. Standardise the targets, or give the likelihood "
+        f"noise floor: the likelihood's floor of {floor:.3g} holds the noise up, so the bands may "
+        "be too wide everywhere. Standardise the targets, or give the likelihood "
         "`noise_constraint=GreaterThan(1e-8 * y.var())`."
     )

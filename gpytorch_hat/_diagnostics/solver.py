@@ -13,9 +13,10 @@ def solver(model: ExactGP) -> str:
     All are exact. This costs one factorisation, since a solver may decline after trying.
 
     Returns:
-        ``"dense"``, ``"band"``, ``"block"`` or ``"graph"``; or ``"gpytorch"`` for one of
-        GPyTorch's own structured operators. A stock sum or product outside :class:`SumKernel`
-        may hide the solver from your own training loop, but not from :func:`fit`.
+        ``"dense"``, ``"band"``, ``"block"``, ``"graph"`` or ``"semiseparable"``; or
+        ``"gpytorch"`` for one of GPyTorch's own structured operators. A stock sum or product
+        outside :class:`SumKernel` may hide the solver from your own training loop, but not
+        from :func:`fit`.
 
     Example:
         >>> from gpytorch_hat import HatGP

@@ -1,8 +1,8 @@
 """Newton's method for a model that is linear in its variances, by their average information.
 
-With ``a = C^-1 r`` and ``K_i`` the part of ``C`` that variance ``i`` scales, the mean of the observed
-and the expected information is ``(K_i a)^T C^-1 (K_j a) / 2``, which takes one solve for them all
-(Gilmour, Thompson and Cullis, 1995).
+With ``a = C^-1 r`` and ``K_i`` the part of ``C`` that variance ``i`` scales, the mean of the
+observed and the expected information is ``(K_i a)^T C^-1 (K_j a) / 2``, which takes one solve for
+them all (Gilmour, Thompson and Cullis, 1995).
 """
 
 from collections.abc import Callable

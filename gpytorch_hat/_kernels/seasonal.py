@@ -54,7 +54,7 @@ class FadingKernel(ExactKernel):
 
 
 class CovariateKernel(ExactKernel):
-    """Linear effects of columns, each less its centre and over its size. Weights keep their units."""
+    """Linear effects of standardised columns. The weights are in the columns' own units."""
 
     centres: Tensor
     sizes: Tensor

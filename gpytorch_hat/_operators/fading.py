@@ -193,7 +193,7 @@ class FadingOperator(PointwiseOperator):
         return draws.view(*self.batch_shape, *draws.shape[1:])
 
     def products_by_variance(self, vector: Tensor) -> Tensor:
-        """Multiply ``vector`` by a symmetric matrix's derivative by each variance, as ``(n, p)``."""
+        """Multiply a vector by a symmetric matrix's slope by each variance, as ``(n, p)``."""
         products = []
         for group in self.options["groups"]:
             each = torch.eye(group.size, dtype=vector.dtype, device=vector.device)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, TypeGuard
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._errors import require_finite
 from .._kernels.gaps import line_gaps
-from .._numbers import Column, Series, Table, read_table
+from .._numbers import Column, Series, Table, as_index, read_table
 
 
 class Rows(NamedTuple):
@@ -33,16 +33,17 @@ class Rows(NamedTuple):
 
     def take(self, chosen: Tensor) -> "Rows":
         """Return some of the rows."""
-        return Rows(*(each[chosen] if _is_by_row(each) else each for each in self))
+        return self._replace(**{name: each[chosen] for name, each in self._by_row().items()})
 
     def joined(self, other: "Rows") -> "Rows":
         """Return these rows and then the others, less any copies."""
-        pairs = zip(self, other, strict=True)
-        return _without_copies(Rows(*(torch.cat([a, b]) if _is_by_row(a) else a for a, b in pairs)))
+        more = other._by_row()
+        both: Any = {name: torch.cat([each, more[name]]) for name, each in self._by_row().items()}
+        return _without_copies(self._replace(**both))
 
-
-def _is_by_row(field: object) -> TypeGuard[Tensor]:
-    return isinstance(field, Tensor) and field.dim() > 0
+    def _by_row(self) -> dict[str, Any]:
+        fields = self._asdict().items()
+        return {name: each for name, each in fields if isinstance(each, Tensor) and each.dim()}
 
 
 def read_rows(
@@ -78,7 +79,7 @@ def read_rows(
     require_finite(inputs.where(kept.unsqueeze(-1), 0).squeeze(-1), "x")
     require_finite(targets.where(kept, 0), "y")
     require_finite(variances.where(kept, 0), "noise")
-    others = None if covariates is None else paired(covariates, labels, inputs)[kept]
+    others = None if covariates is None else paired(covariates, x, labels, inputs)[kept]
     inputs, targets, variances = inputs[kept], targets[kept], variances[kept]
     if (variances < 0).any():
         raise ValueError(f"noise holds variances, but one is {variances.min():g}.")
@@ -91,12 +92,14 @@ def read_rows(
     return _without_copies(rows)
 
 
-def paired(covariates: Table, labels: pd.Index | None, inputs: Tensor) -> Tensor:
-    """Return the covariates of each of the inputs, whose pandas index is ``labels``."""
+def paired(covariates: Table, x: Series, labels: pd.Index | None, inputs: Tensor) -> Tensor:
+    """Return each input's covariates: by its time if they are indexed so, or else like ``y``."""
     own, count = covariates.labels, covariates.values.size(-2)
-    are_times = isinstance(own, pd.DatetimeIndex) and isinstance(labels, pd.DatetimeIndex)
-    if are_times and own.is_unique and (places := own.get_indexer(labels)).min(initial=0) >= 0:
-        return covariates.values[places].to(inputs)
+    times = as_index(x, ()) if isinstance(own, pd.DatetimeIndex) and own.is_unique else None
+    if own is not None and isinstance(times, pd.DatetimeIndex):
+        places = own.get_indexer(times)
+        found = covariates.values[places].to(inputs)
+        return found.masked_fill(inputs.new_tensor(places < 0).bool().unsqueeze(-1), torch.nan)
     if count != inputs.size(-2):
         raise ValueError(f"x has {inputs.size(-2):,} rows, but covariates has {count:,}.")
     return _aligned(covariates, labels, "covariates").to(inputs)
@@ -104,7 +107,7 @@ def paired(covariates: Table, labels: pd.Index | None, inputs: Tensor) -> Tensor
 
 def _without_copies(rows: Rows) -> Rows:
     """Keep one of each set of copies of a record, with the mean of their covariates."""
-    records = _records(rows.inputs, rows.targets, rows.noise if _is_by_row(rows.noise) else None)
+    records = _records(rows.inputs, rows.targets, rows._by_row().get("noise"))
     if records is None:
         return rows
     if rows.covariates is not None:

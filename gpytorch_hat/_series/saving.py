@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from .._kernels.base import pop_structure
 from .._kernels.constraints import HEADROOM
 from .._kernels.gap_bounds import column_bounds
+from .._kernels.periodic import PeriodicHatKernel
 from .._kernels.spread import Season
 from .._numbers import Column
 from .._operators.circle import distinct_phases, interpolate
@@ -128,14 +130,14 @@ def saved_structure(state: dict[str, Tensor], prefix: str, times: Tensor) -> dic
         found = [each for each in seasons if each]
         saved["knots"] = [[each["knots"], each["origin"]] for each in found]
         saved["has_wall_clock"] = all(each["zone"] for each in found)
-    return saved
+    return saved or {}
 
 
 def saved_design(saved: dict[str, Any], own: Design, zone: tzinfo | None) -> Design:
     """Return a model's design with the terms of a saved structure."""
     pairs = zip(saved["periods"], saved["knots"], strict=True)
     zone = zone if saved["has_wall_clock"] else None
-    seasons = tuple(Season(period, *knots, zone) for period, knots in pairs)
+    seasons = tuple(Season(period, knots, origin, zone) for period, (knots, origin) in pairs)
     step, centre = saved.get("step"), saved.get("centre", 0.0)
     return own._replace(seasons=seasons, drift=saved["drift"], step=step, centre=centre)
 
@@ -172,3 +174,10 @@ def _format1_knots(times: Tensor, period: float) -> tuple[int, float]:
         samples = round(period / times.unique().diff().median().item())
         knots = min(max(samples, 8), 256)
     return knots, origin
+
+
+def pickled_design(kernel: Kernel) -> Design:
+    """Return the design of a model that format 1 or 2 pickled, given its kernel."""
+    hats = (each for each in kernel.modules() if isinstance(each, PeriodicHatKernel))
+    seasons = tuple(Season(hat.period, hat.knots or 2, hat.origin, hat.zone) for hat in hats)
+    return Design(seasons, bool(seasons) and len(kernel.kernels) > 1 + len(seasons))

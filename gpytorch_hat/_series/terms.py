@@ -20,9 +20,9 @@ from .._kernels.spread import BY_PHASE, BY_SPELL, FLAT, QUICK, Season, Spread, p
 from .._kernels.sum import SumKernel
 from .._operators.fading import Group, Levels, Shapes, Trend
 from .._training_data import spread as deviation
+from .._transforms import Transform
 from .covariates import Covariate
 from .rows import Rows
-from .transforms import Transform
 
 _LEAST_NOISE = 1e-10  # As a share of the targets' variance.
 _LEAST_SEASONAL_NOISE = 1e-8  # The semiseparable solver subtracts, and needs more.

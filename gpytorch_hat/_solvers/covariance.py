@@ -95,7 +95,7 @@ class Features(Term):
     The shapes are ``(*batch, n, width)``, twice, and ``(*batch, rank, rank)``.
     """
 
-    BY_ROW = ("columns", "values")
+    BY_ROW: ClassVar[tuple[str, ...]] = ("columns", "values")
 
     columns: Tensor
     values: Tensor

@@ -1,5 +1,6 @@
 """The search, and how a fit ends."""
 
+import gpytorch
 import numpy as np
 import pytest
 import torch
@@ -22,6 +23,8 @@ from gpytorch_hat import (
     DeformationWarning,
     HatGP,
     HatKernel,
+    PeriodicHatKernel,
+    SumKernel,
     fit,
     lengthscale_bound,
 )
@@ -191,7 +194,7 @@ def test_a_noise_floor_that_binds_is_named():
 @pytest.mark.slow
 def test_a_callback_sees_the_models_own_knots():
     x, seen = layout("grid", 700), set()
-    model = HatGP(x, wave(x), [288], drift=False)
+    model = hats(x, wave(x), HatKernel(), PeriodicHatKernel(288, 288))
     fit(model, "lbfgs", lambda model: seen.add(model.covar_module.kernels[1].base_kernel.knots))
     assert seen == {288}
 
@@ -200,9 +203,14 @@ def test_a_callback_sees_the_models_own_knots():
 @pytest.mark.slow
 def test_a_hat_beside_a_longer_one_is_scanned_past_32_samples(n):
     path = torch.randn(n + 50, dtype=torch.float64).cumsum(0)
-    model = HatGP(layout("grid", n), path[50:] - path[:n], [40], knots=2)
+    longer = HatKernel(lengthscale_constraint=gpytorch.constraints.Interval(80, 1e6))
+    model = hats(layout("grid", n), path[50:] - path[:n], HatKernel(), longer)
     fit(model, callback=lambda model: short(model) == pytest.approx(50, abs=0.5))
     assert short(model) == pytest.approx(50, abs=0.5)
+
+
+def hats(x, y, *kernels):
+    return Tutorial(x, y, SumKernel(*map(ScaleKernel, kernels)))
 
 
 def short(model):

@@ -1,4 +1,4 @@
-"""Series to fit, and a ``HatGP`` written out as dense matrices from the definitions of its terms."""
+"""Series to fit, and a ``HatGP`` as dense matrices, from the definitions of its terms."""
 
 import itertools
 

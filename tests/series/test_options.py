@@ -246,3 +246,14 @@ def test_a_state_of_other_covariates_or_another_transform_is_refused():
         build().load_state_dict(state)
     with pytest.raises(RuntimeError, match="had the covariates"):
         HatGP(PAST.time, PAST.flow, DAY, transform="sqrt").load_state_dict(state)
+
+
+def test_loading_other_terms_keeps_the_parameters_that_an_optimiser_holds():
+    source, model = build(PAST[:200], knots=12), build()
+    held, likelihood = set(model.likelihood.parameters()), model.likelihood
+    held |= set(model.covar_module.kernels[0].parameters())
+    model.load_state_dict(source.state_dict())
+    assert model.covar_module.kernels[1].season.knots == 12
+    assert model.likelihood is likelihood
+    assert likelihood.spread is model.covar_module.kernels[0].spread
+    assert held <= set(model.parameters())

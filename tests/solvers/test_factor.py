@@ -202,7 +202,8 @@ def test_a_model_names_the_solver_that_it_gets():
     low_rank = InducingPointKernel(RBFKernel(), x[::100], GaussianLikelihood())
     assert solver(make(x[:300], x[:300], 3.0)) == solver(Tutorial(x, x, RBFKernel())) == "dense"
     assert solver(make(x, x, 3.0)) == "band"
-    assert solver(make(x, x, 300.0)) == solver(HatGP(x, x, [24])) == "graph"
+    assert solver(make(x, x, 300.0)) == "graph"
+    assert solver(HatGP(x, x, [24])) == "semiseparable"
     assert solver(Tutorial(x, x, low_rank)) == "gpytorch"
 
 

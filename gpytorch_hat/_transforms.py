@@ -1,10 +1,12 @@
 """The transforms of ``y``, and the way back from a normal distribution to its units."""
 
-from typing import Literal, get_args
+import math
+from statistics import NormalDist
+from typing import Any, Literal, get_args
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import Normal
 
 Transform = Literal["sqrt", "log"]
 
@@ -32,13 +34,30 @@ def restored(values: Tensor, transform: Transform | None) -> Tensor:
     return values.relu().square() if transform == "sqrt" else values.exp()
 
 
-def restored_mean(mean: Tensor, deviation: Tensor, transform: Transform | None) -> Tensor:
+def band_limits(level: float) -> dict[Any, float]:
+    """Return the probabilities below a central band's two limits."""
+    if not 0 < level < 1:
+        raise ValueError(f"level is a probability between 0 and 1, but got {level}.")
+    return {"lower": (1 - level) / 2, "upper": (1 + level) / 2}
+
+
+def restored_bands(
+    mean: Tensor, deviation: Tensor, transform: Transform | None, shares: dict[Any, float]
+) -> dict[Any, np.ndarray]:
+    """Return the mean, and a quantile for each of some named shares, in the units of ``y``."""
+    columns = {"mean": _restored_mean(mean, deviation, transform)}
+    for name, share in shares.items():
+        columns[name] = restored(mean + NormalDist().inv_cdf(share) * deviation, transform)
+    return {name: values.numpy(force=True) for name, values in columns.items()}
+
+
+def _restored_mean(mean: Tensor, deviation: Tensor, transform: Transform | None) -> Tensor:
     """Return the mean of ``restored`` values of a normal distribution."""
     if transform is None:
         return mean
     if transform == "log":
         return torch.exp(mean + deviation.square() / 2)
     z = mean / deviation.clamp_min(1e-150)
-    density = Normal(0.0, 1.0).log_prob(z).exp()
+    density = torch.exp(-z.square() / 2) / math.sqrt(2 * math.pi)
     positive = (mean.square() + deviation.square()) * torch.special.ndtr(z)
     return (positive + mean * deviation * density).relu()
