@@ -51,12 +51,6 @@ def hat(x, y):
     return predictor(HatGP(x, y, PERIODS))
 
 
-def hat_without_drift(x, y):
-    model = HatGP(x, y, PERIODS)
-    del model.covar_module.kernels[-1]
-    return predictor(model)
-
-
 def matern(x, y):
     """A short and a long Matérn-3/2, with GPyTorch's periodic kernel for each season."""
     parts = [MaternKernel(1.5), MaternKernel(1.5), PeriodicKernel(), PeriodicKernel()]
@@ -123,7 +117,7 @@ def table(methods, cases):
 
 
 def whole(x, y):
-    table([hat, hat_without_drift], [(x, y, seed) for seed in (10, 11, 12)])
+    table([hat], [(x, y, seed) for seed in (10, 11, 12)])
     plain, seasonal = (seconds(training_step(HatGP(x, y, periods))) for periods in ((), PERIODS))
     print(f"\nA step takes {seasonal:.3f} s, or {seasonal / plain:.1f} plain steps.")
 
@@ -138,18 +132,35 @@ def fit_fine_year():
     season = np.maximum(np.sin(hours * np.pi / 12), 0) * (1 + (hours % 168 < 120))
     wobble = np.convolve(random.normal(size=len(hours)), np.full(9, 0.05), "same")
     model = HatGP(hours, season + wobble + 0.1 * random.normal(size=len(hours)), PERIODS)
-    step, started = seconds(training_step(model)), time.perf_counter()
-    status = fit(model, progress=False).deformation.status
-    return step, time.perf_counter() - started, status
+    started = time.perf_counter()
+    return fit(model, progress=False).ok, time.perf_counter() - started
 
 
 def fine(*_):
-    (step, elapsed, status), peak = in_new_process(fit_fine_year)
-    print(f"Five-minute year: step {step:.2f} s, fit {elapsed:.0f} s ({status}), {peak:.2f} GB.")
+    (is_ok, elapsed), peak = in_new_process(fit_fine_year)
+    print(f"Five-minute year: fit {elapsed:.0f} s (ok: {is_ok}), {peak:.2f} GB.")
+
+
+def faults(x, y):
+    """Spoil a series, and see how far its filled days move."""
+    held, _, kept = split(x, 10)
+    spikes, stuck, middle = y[kept].copy(), y[kept].copy(), kept.sum() // 2
+    spikes[[middle // 2, middle, middle + 999]], stuck[middle : middle + 72] = 65_535, 0
+    header("series", "noise", "RMSE of the filled days", "moved by, of their size", "verdict")
+    for noise in (None, "robust"):
+        clean = None
+        for name, values in {"clean": y[kept], "three of 65,535": spikes, "stuck": stuck}.items():
+            model = HatGP(x[kept], values, PERIODS, noise=noise)
+            causes = [each.split(":")[0] for each in fit(model, progress=False).problems]
+            filled = model.predict(x[held])["mean"].to_numpy()
+            clean = filled if clean is None else clean
+            error = np.sqrt(np.mean((filled - y[held]) ** 2))
+            moved = np.linalg.norm(filled - clean) / np.linalg.norm(clean)
+            row(name, noise or "default", f"{error:.0f}", f"{moved:.2%}", ", ".join(causes) or "ok")
 
 
 if __name__ == "__main__":
-    tables = {function.__name__: function for function in (whole, rivals, fine)}
+    tables = {function.__name__: function for function in (whole, rivals, fine, faults)}
     parser = argparse.ArgumentParser(description=__doc__)
     add_series_option(parser)
     parser.add_argument("--tables", nargs="*", default=list(tables), choices=tables)

@@ -17,6 +17,7 @@ from gpytorch_hat import HatGP, fit
 STEPS_IN_A_DAY = 288
 NEIGHBOURS, NEAREST, PATTERNS = 16, 6, 12
 KNOTS = 24
+NEAR = 6  # The steps over which a reading still says much.
 ROUNDS, RIDGE, PATTERN_WEIGHT = 6, 300, 0.4
 
 
@@ -36,7 +37,7 @@ def first_guess(readings):
     """Bridge short gaps by a line, and long ones by the mean at that time of day."""
     usual = readings.groupby(readings.index % STEPS_IN_A_DAY).transform("mean")
     usual = usual.interpolate(limit_direction="both")
-    return usual + (readings - usual).interpolate(limit=6, limit_direction="both").fillna(0)
+    return usual + (readings - usual).interpolate(limit=NEAR, limit_direction="both").fillna(0)
 
 
 def covariates(filled, neighbours):
@@ -77,6 +78,11 @@ def fill_detector(series, table):
     fit(model, progress=False)
     gaps = series.index[series.isna()]
     prediction = model.predict(gaps, table.loc[gaps])
+    # The model learns its effects mostly from quick changes, and the regression from slow ones.
+    # Far from any reading, they do best together.
+    is_far = series.rolling(2 * NEAR + 1, center=True, min_periods=1).count()[gaps] == 0
+    shift = (regress(series, table)[gaps] - prediction["mean"]) / 2
+    prediction = prediction.add(shift.where(is_far, 0), axis=0)
     return prediction.assign(mean=prediction["mean"].clip(series.min(), series.max()))
 
 

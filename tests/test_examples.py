@@ -28,7 +28,7 @@ def run(folder, *arguments):
     [
         (
             "jfk_delays",
-            {"109,416 departures": 1, "exceed 1.23 hours": 1, "left out: 365": 1, "\nok:": 1},
+            {"109,416 departures": 1, "seasonal mean": 1, "\nok:": 1},
         ),
         ("own_model", {"\nok:": 2, "\ncompletely_deformed:": 2}),
         ("superposed_effects", {"is within": 4}),
@@ -60,7 +60,9 @@ def test_dask_with_a_scheduler_address(tmp_path):
 @pytest.mark.slow
 def test_snippets(page, tmp_path):
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-    assert "Warning" not in run(tmp_path, "-c", code).stderr
+    done = run(tmp_path, "-c", code)
+    assert "Warning" not in done.stderr
+    assert page.name not in ("README.md", "index.md") or "\nok:" in done.stdout
 
 
 @pytest.mark.parametrize(

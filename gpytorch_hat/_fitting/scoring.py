@@ -61,16 +61,17 @@ class ScoringObjective(Objective):
         covariance, residual = self._latest
         model, coordinates, system = self.model, self.coordinates, covariance.system()
         weights = system.solve(residual.unsqueeze(-1)).squeeze(-1)
-        slopes = weights.new_zeros(len(weights), len(coordinates.is_mean))
-        slopes[:, coordinates.is_noise] = (covariance.noise * weights).unsqueeze(-1)
-        slopes[:, coordinates.is_mean] = 2**0.5
+        scaled = {model.likelihood: covariance.noise * weights, model.mean_module: 2**0.5}
         for kernel, term in zip(model.covar_module.kernels, covariance.prior.terms, strict=True):
-            for raw in filter(coordinates.columns, kernel.parameters()):
-                if isinstance(kernel, FadingKernel):
-                    products = term.products_by_variance(weights) * kernel.variance
-                else:  # One scale.
-                    products = term.product(weights.unsqueeze(-1))
-                slopes[:, coordinates.columns(raw)] = products
+            if isinstance(kernel, FadingKernel):
+                scaled[kernel] = term.products_by_variance(weights).mul(kernel.variance).T
+            else:  # It has one scale.
+                scaled[kernel] = term.product(weights.unsqueeze(-1)).T
+        slopes = weights.new_zeros(len(coordinates.is_mean), len(weights))
+        for module, products in scaled.items():
+            for columns in filter(None, map(coordinates.columns, module.parameters())):
+                slopes[columns.start : columns.stop] = products
+        slopes = slopes.T
         information = (slopes.mT @ system.solve(slopes)).numpy(force=True) / 2
         # Away from the peak the average is off by the ratio of a data fit to its expectation. A
         # variance would then overshoot downwards, and at most double in a step.
