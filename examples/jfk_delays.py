@@ -44,7 +44,7 @@ def draw(model, lateness, path):
     week.fill_between(shown.index, shown.lower, shown.upper, alpha=0.3, lw=0, label="95% band")
     week.set(title="The marked week")
     week.xaxis.set_major_formatter(mdates.DateFormatter("%a %d %b"))
-    week.legend(loc="upper right", ncols=3, framealpha=1)
+    week.legend(loc="upper center", framealpha=1)
     for axes in (year, week):
         axes.set_ylabel("minutes")
         axes.margins(x=0)

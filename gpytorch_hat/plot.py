@@ -164,6 +164,7 @@ def backtest(
     (line,) = ax.plot(x, broken(own["mean"]), linewidth=1.2, label="forecast")
     band: dict[str, Any] = {"color": line.get_color(), "alpha": 0.25, "linewidth": 0}
     ax.fill_between(x, broken(own["lower"]), broken(own["upper"]), label="95% band", **band)
+    ax.set_ylim(ax.get_ylim())  # A baseline may be far off.
     ax.plot(x, broken(usual["mean"]), "--", linewidth=0.8, label="seasonal mean")
     starts = own["origin"].unique() / day
     ax.vlines(starts, 0, 1, "0.8", transform=ax.get_xaxis_transform(), zorder=0, label="origin")

@@ -57,7 +57,9 @@ def _check(
     season = period and checks.season_left(rows, *period)
     blank = checks.no_signal(rows)
     if blank or report.status == "underfit":
-        return [season or blank or checks.no_signal_remark(rows), *faults]
+        if any(faults):  # They may hide the signal.
+            return faults
+        return [season or blank or checks.no_signal_remark(rows)]
     return [
         *faults,
         season,

@@ -59,7 +59,7 @@ def test_a_constant_is_not_told_to_lengthen_its_hat():
 def test_outliers_are_placed_and_the_remedy_works(periods):
     y = 100 * draw(layout("grid", len(HOURS))).numpy()
     y[[200, 500, 800]] = 65_535
-    text = problems(HOURS, y, periods)["outliers"]
+    (text,) = problems(HOURS, y, periods).values()
     assert all(f"65535 at {HOURS[k]}" in text for k in (200, 500, 800))
     assert "3 of 1,008" in text
     assert not problems(HOURS, y, periods, noise="robust")
