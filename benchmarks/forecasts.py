@@ -85,6 +85,11 @@ def hat(case, y):
     return mean, mean + SCORES * (upper - mean) / SCORES[-1]
 
 
+def hat_of_logs(case, y):
+    """The median, and the quantiles, of `transform="log"`."""
+    return tuple(map(np.exp, hat(case, np.log(y))))
+
+
 def prophet(case, y):
     from prophet import Prophet
 
@@ -151,7 +156,9 @@ def report(method, cases):
 
 
 if __name__ == "__main__":
-    methods = {function.__name__: function for function in (hat, prophet, mstl, chronos)}
+    methods = {
+        function.__name__: function for function in (hat, hat_of_logs, prophet, mstl, chronos)
+    }
     sets = {function.__name__: function for function in (traffic, others)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--metro", help="the Metro Interstate Traffic Volume file, of UCI")
@@ -164,5 +171,9 @@ if __name__ == "__main__":
     for name in options.sets:
         header("model", "series", *losses, "coverage (by phase)", "seconds")
         for method in options.methods:
-            report(methods[method], list(sets[name](options)))
+            cases = list(sets[name](options))
+            if method == "hat_of_logs":
+                cases = [case for case in cases if case.step == "MS"]
+            if cases:
+                report(methods[method], cases)
         print()

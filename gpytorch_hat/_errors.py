@@ -12,6 +12,7 @@ from torch import Tensor
 
 # What an evaluation raises when its hyperparameters, not its data, are at fault.
 BAD_HYPERPARAMETERS = (NanError, NotPSDError)
+FEWER_KNOTS = "Give the season fewer `knots`."
 _ALWAYS_FITS = 2**26  # Bytes below which the system is not asked.
 _OWN_GROUPS = Path("/proc/self/cgroup")
 _GROUPS = Path("/sys/fs/cgroup")

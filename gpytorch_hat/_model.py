@@ -11,11 +11,12 @@ from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihoo
 from gpytorch.models import ExactGP
 from torch import Tensor
 
+from ._errors import require_finite
 from ._exact_gp import RowNoiseLikelihood, exact_posterior, exact_prior, predicts_exactly
 from ._fitting.robust import reweight
 from ._kernels.base import NeedsFloat64, write_structure
 from ._kernels.spread import measure_spread
-from ._numbers import Column, Series, as_index
+from ._numbers import Column, Series, as_index, as_numbers
 from ._series.covariates import find_covariates
 from ._series.parameters import keep_parameters, move_bounds
 from ._series.reading import read_points, read_series
@@ -176,7 +177,8 @@ class HatGP(NeedsFloat64, ExactGP):
 
         Copies of records that the model has already are left out. Returns the model.
         """
-        self._take_rows(self._own_rows().joined(self._rows(x, y, noise, covariates)))
+        if not as_numbers(y, "y").isnan().all():
+            self._take_rows(self._own_rows().joined(self._rows(x, y, noise, covariates)))
         return self
 
     def set_train_data(
@@ -254,6 +256,7 @@ class HatGP(NeedsFloat64, ExactGP):
     ) -> Iterator[MultivariateNormal]:
         """Give the posterior of new readings in either mode, and without gradients."""
         inputs, was_training = self._inputs(x, covariates), self.training
+        require_finite(inputs[0].squeeze(-1), "x")
         if inputs[0].dim() > 2 or self.train_targets.dim() > 1:
             raise ValueError("A table holds one series. For a batch, call the model itself.")
         if noise is not None and not self._has_row_noise:

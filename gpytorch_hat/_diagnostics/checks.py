@@ -23,6 +23,7 @@ _MOST_PHASES = 24
 _FIFTHS = "lowest", "second-lowest", "middle", "second-highest", "highest"
 _SHORTEST_STUCK, _RECURRING = 6, 4
 _NEGATIVE_SHARE = 0.02
+_GROWTH = 1.3
 
 
 @dataclass
@@ -209,6 +210,22 @@ def _spread_remedy(rows: Residuals) -> str:
     if options:
         return f"Pass {', or '.join(options)}."
     return "Give the noisier rows a noise of their own, or transform the targets."
+
+
+def growing_spread(rows: Residuals) -> str | None:
+    """Check a growing series for errors that grow too. Its forecasts' bands would lag behind."""
+    third = len(rows.y) // 3
+    if rows.transform or not rows.seasons or rows.y.min() <= 0 or not third:
+        return None
+    sizes = np.abs(rows.errors) + 1e-12 * rows.y
+    level, spread = (np.mean(each[-third:]) / np.mean(each[:third]) for each in (rows.y, sizes))
+    if min(level, spread) < _GROWTH or math.log(spread) * math.sqrt(third) < 3:
+        return None
+    return (
+        f"growing spread: from {rows.place(-third)} on, the level is {level:.2g} times that of the "
+        f"first third, and the errors {spread:.2g} times. Bands ahead will be too narrow; pass "
+        '`transform="log"`.'
+    )
 
 
 def negative_limits(rows: Residuals) -> str | None:

@@ -64,6 +64,7 @@ def _check(
         *faults,
         season,
         checks.failing_bands(rows),
+        checks.growing_spread(rows),
         checks.negative_limits(rows),
         _left_out_remark(rows, report, left_out) if left_out > _LEFT_OUT else None,
         None if report.status == "ok" else _deformation_remark(rows, report),

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._errors import require_dense_memory
+from .._errors import FEWER_KNOTS, require_dense_memory
 from .._operators.circle import (
     circulant_hat,
     circular_hat,
@@ -135,7 +135,7 @@ class KnottedLinearOperator(LowRankOperator):
     def _features(self, x: Tensor) -> Features:
         knots = self.options["knots"]
         shape = torch.Size([*self.batch_shape, knots, knots])
-        require_dense_memory(shape, x.dtype, x.device, 8, "Give the season fewer `knots`.")
+        require_dense_memory(shape, x.dtype, x.device, 8, FEWER_KNOTS)
         return Features(*interpolate(x, knots), circulant_hat(self.parameter[..., 0], knots))
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._errors import FEWER_KNOTS, require_dense_memory
 from .._solvers.choose import fading_draws, is_small
 from .._solvers.covariance import Covariance, FadingTerm, Features, side_by_side
 from .._solvers.fading_product import fading_product
@@ -84,6 +85,8 @@ class Shapes(NamedTuple):
 
     def features(self, x: Tensor, variances: Tensor) -> Features:
         """Return the features at ``x``."""
+        shape = torch.Size([self.knots, self.knots])
+        require_dense_memory(shape, x.dtype, x.device, self.size + 8, FEWER_KNOTS)
         columns, values = interpolate(x[..., 1:2], self.knots)
         hats = circulant_hat(x.new_tensor(self.widths).unsqueeze(-1), self.knots)
         covariance = torch.tensordot(variances, hats, 1)

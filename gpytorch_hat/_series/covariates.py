@@ -23,7 +23,7 @@ class Covariate(NamedTuple):
         """The name of each numeric column that this one becomes."""
         if not self.levels:
             return [self.name]
-        return [f"{self.name} = {level}" for level in self.levels[1:]]
+        return [f"{self.name} = {level}" for level in self.levels[1:] or self.levels]
 
 
 def find_covariates(values: Any) -> tuple[Covariate, ...]:
@@ -35,7 +35,7 @@ def find_covariates(values: Any) -> tuple[Covariate, ...]:
         is_text = pd.api.types.infer_dtype(column) in ("string", "categorical")
         counts = _labels(column).value_counts().to_dict() if is_text else {}
         if isinstance(column.dtype, pd.CategoricalDtype):
-            counts = dict.fromkeys(map(str, column.cat.categories), 0) | counts
+            counts = dict.fromkeys(map(_label, column.cat.categories), 0) | counts
         if len(counts) > _MOST_LEVELS:
             raise ValueError(
                 f"The covariate {name!r} has {len(counts):,} categories, and {_MOST_LEVELS} are "
@@ -95,12 +95,17 @@ def _frame(values: Any) -> pd.DataFrame:
 
 
 def _labels(column: pd.Series) -> pd.Series:
-    return column.astype(object).where(column.notna(), _MISSING).map(str)
+    return column.astype(object).where(column.notna(), _MISSING).map(_label)
+
+
+def _label(value: object) -> str:
+    """Name a level. A missing value makes floats of a column's integers."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def _encode(column: pd.Series, covariate: Covariate) -> torch.Tensor:
     if not covariate.levels:
         return read_table(column, f"The covariate {covariate.name!r}").values.unsqueeze(-1)
     places = pd.Index(covariate.levels).get_indexer(_labels(column))[:, None]
-    indicators = places == np.arange(1, len(covariate.levels))
+    indicators = places == np.arange(len(covariate.levels))[-len(covariate.effects) :]
     return torch.from_numpy(np.where(places < 0, np.nan, indicators))

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._errors import require_memory
+from .._errors import FEWER_KNOTS, require_memory
+from .._tensors import block_size
 from .covariance import Covariance, FadingTerm
 from .factor import Factor, Gradients, log_determinant
 from .stretches import Stretch, cut_stretches, fade, share_out
@@ -216,7 +217,7 @@ class SemiseparableFactor(Factor):
         rank = sum(term.rank for term in terms)
         size = 8 * members * (self.size * (2 * rank + _BLOCK_ROWS[1]) + 8 * rank**2)
         what = f"Solving for {rank:,} features at {self.size:,} observations"
-        require_memory(size, covariance.noise.device, what, "Give the seasons fewer `knots`.")
+        require_memory(size, covariance.noise.device, what, FEWER_KNOTS)
         self._series = [
             _Series([term.member(k) for term in terms], noise)
             for k, noise in enumerate(covariance.noise)
@@ -245,18 +246,28 @@ class SemiseparableFactor(Factor):
         return True
 
     def selected_variances(self, points: Covariance, term: int | None) -> Tensor:
-        pairs = enumerate(self._series)
-        return torch.stack([each.variances(*self._queries(points, k, term)) for k, each in pairs])
+        """Take so many points at a time that they cost about as much as the pass over the rows."""
+        step, members = max(self.size // 2, block_size(len(self._series[0].rates))), []
+        for k, series in enumerate(self._series):
+            parts = (
+                slice(first, first + step) for first in range(0, points.terms[0].x.size(-1), step)
+            )
+            pieces = [series.variances(*self._queries(points, k, term, part)) for part in parts]
+            members.append(torch.cat(pieces))
+        return torch.stack(members)
 
     def selected_covariance(self, points: Covariance) -> Tensor:
-        pairs = enumerate(self._series)
-        return torch.stack([each.covariance(*self._queries(points, k, None)) for k, each in pairs])
+        asked = (self._queries(points, k, None, slice(None)) for k in range(len(self._series)))
+        return torch.stack(
+            [s.covariance(*each) for s, each in zip(self._series, asked, strict=True)]
+        )
 
     def _queries(
-        self, points: Covariance, member: int, term: int | None
+        self, points: Covariance, member: int, term: int | None, rows: slice
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return the points' times and generators; for one term, the others' are zero."""
-        terms, ranks = [each.member(member) for each in _all_terms(points)], self._series[0].ranks
+        terms = [each.member(member).take(rows) for each in _all_terms(points)]
+        ranks = self._series[0].ranks
         margins = (0, 0) if term is None else (sum(ranks[:term]), sum(ranks[term + 1 :]))
         u, v = (torch.nn.functional.pad(each, margins) for each in _generators(terms))
         return terms[0].x, u, v

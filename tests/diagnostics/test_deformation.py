@@ -249,3 +249,14 @@ def test_lbfgs_without_a_line_search_does_not_break_the_monitor():
             monitor()
     assert len(caught) == 1
     assert fit(model).deformation.status == "ok"
+
+
+@pytest.mark.parametrize("length", [4.0, 25.0, 300.0])
+@pytest.mark.parametrize("name", ["grid", "random", "repeated"])
+def test_gaps_that_are_chosen_by_spacing_hold_the_peak(name, length):
+    x = layout(name, 2500)
+    model = make(x, wave(x), length, noise=0.5).eval()
+    grid = torch.linspace(x.min(), x.max(), 60_000, dtype=torch.float64)
+    with torch.no_grad():
+        peak = model(grid).variance.max() / model.covar_module.outputscale
+    assert deformation(model, skip_outages=False).ratio >= 0.999 * peak

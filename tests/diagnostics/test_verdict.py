@@ -123,3 +123,10 @@ def test_each_member_of_a_batch_is_judged():
     first, second = fit(Tutorial(x.expand(3, -1)[..., None], y, batch=[3])).problems
     assert re.fullmatch(r"no signal.*\(member 1\)", first)
     assert re.fullmatch(r"season left.*PeriodicHatKernel\(12\).*\(member 2\)", second)
+
+
+def test_growth_by_a_percentage_asks_for_the_logarithm():
+    months = np.arange(144)
+    y = np.exp(months / 70 + 0.2 * np.sin(months % 12) + 0.04 * noise()[:144])
+    assert 'transform="log"' in problems(months, y, [12])["growing spread"]
+    assert not problems(months, y, [12], transform="log")

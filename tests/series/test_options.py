@@ -257,3 +257,20 @@ def test_loading_other_terms_keeps_the_parameters_that_an_optimiser_holds():
     assert model.likelihood is likelihood
     assert likelihood.spread is model.covar_module.kernels[0].spread
     assert held <= set(model.parameters())
+
+
+def test_odd_covariates_and_rows():
+    table = pd.DataFrame({"lanes": pd.Categorical(PAST.index % 3), "road": "A1"})
+    model = HatGP(PAST.time, PAST.flow, DAY, covariates=table)
+    floats = {"lanes": [0.0, 1.0], "road": ["A1", "A1"]}
+    assert_same(model.predict(PAST.time[:2], floats), model.predict(PAST.time[:2], table[:2]))
+    assert len(model.update(AHEAD.time[:2], [None, np.nan], floats).train_targets) == len(PAST)
+    with pytest.raises(ValueError, match="x must be finite"):
+        model.predict([pd.NaT, PAST.time[0]], floats)
+    with pytest.raises(MemoryError, match="fewer `knots`"):
+        fit(HatGP(PAST.time, PAST.flow, DAY, knots=300_000))
+
+
+def test_very_many_points_are_taken_in_pieces():
+    model, x = HatGP(np.arange(len(PAST)), PAST.flow, [24]), np.linspace(-50, 450, 120_001)
+    assert_same(model.predict(x)[::20_000], model.predict(x[::20_000]))
