@@ -90,7 +90,7 @@ def advice(options):
     """Fit each file plainly, and then as the verdict advises until it has nothing new to say."""
     for path, time_column, value_column in options.series:
         table, arguments, tried = pd.read_csv(path, parse_dates=[time_column]), {}, []
-        while arguments not in tried:
+        while arguments not in tried and len(tried) < 5:
             tried.append(dict(arguments))
             model = HatGP(table[time_column], table[value_column], **arguments)
             result = fit(model, progress=False)

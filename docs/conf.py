@@ -12,4 +12,4 @@ autodoc_member_order = "bysource"
 autodoc_typehints = "none"
 napoleon_use_ivar = True
 # Names from other packages are not linked, so that the build needs no network.
-nitpick_ignore_regex = [("py:exc", r"\w+Error"), ("py:class", r"(gpy)?torch\..*")]
+nitpick_ignore_regex = [("py:exc", r"\w+Error"), ("py:class", r"(pandas|(gpy)?torch)\..*")]

@@ -308,9 +308,8 @@ class HatGP(NeedsFloat64, ExactGP):
 
     def _follow_rows(self, *_: Any) -> None:
         """Renew what the rows and the hyperparameters imply: the spells, and robust weights."""
-        if self.train_targets.dim() == 1:
-            measure_spread(self, keep_profiles=True)
-            reweight(self)
+        measure_spread(self, keep_profiles=True)
+        reweight(self)
 
     def _is_gpytorch_inputs(self, inputs: Any) -> TypeGuard[Sequence[Tensor]]:
         """Whether these are the arguments of ``forward``, as GPyTorch holds them."""

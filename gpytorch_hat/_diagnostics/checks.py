@@ -24,6 +24,8 @@ _FIFTHS = "lowest", "second-lowest", "middle", "second-highest", "highest"
 _SHORTEST_STUCK, _RECURRING = 6, 4
 _NEGATIVE_SHARE = 0.02
 _GROWTH = 1.3
+_SAME_PERIOD = 0.005
+_KNOTS_PER_WAVE = 8  # That follow a harmonic well.
 
 
 @dataclass
@@ -137,22 +139,34 @@ def stuck_sensor(rows: Residuals) -> str | None:
 
 def season_left(rows: Residuals, period: float, share: float) -> str:
     """Say that the residuals have a period."""
-    name, length = wording.season_name(period, rows.column), wording.length(period, rows.column)
-    cause = (
-        f"season left in the residuals: they repeat every {length}, which is {share:.0%} of them."
-    )
-    own = [season.period for season in rows.seasons]
-    if not rows.advises:
-        return f"{cause} Add `ScaleKernel(PeriodicHatKernel({period:.8g}))` in a `SumKernel`."
-    if any(
-        abs(each / period - round(each / period)) < 1e-3 for each in own if each > 0.99 * period
-    ):
-        knots = [2 * season.knots for season in rows.seasons]
-        return f"{cause} The seasons are too coarse for it; pass `knots={knots}`."
-    others = [each for each in own if abs(math.log(each / period)) > 0.1]
+    every = wording.length(period, rows.column)
     return (
-        f"{cause} For a {name}, pass `{wording.periods_argument([*others, period], rows.column)}`."
+        f"season left in the residuals: they repeat every {every}, which is {share:.0%} of them. "
+        + _season_remedy(rows, period)
     )
+
+
+def _season_remedy(rows: Residuals, period: float) -> str:
+    if not rows.advises:
+        return f"Add `ScaleKernel(PeriodicHatKernel({period:.8g}))` in a `SumKernel`."
+    step = np.median(np.diff(np.unique(rows.x)))
+    for season in sorted(rows.seasons, key=period_of):
+        harmonic = round(season.period / period)
+        if abs(harmonic * period / season.period - 1) > _SAME_PERIOD:
+            continue
+        if season.knots < min(_KNOTS_PER_WAVE * harmonic, 0.9 * season.period / step):
+            knots = [each.knots * (1 + (each is season)) for each in rows.seasons]
+            return f"The season is too coarse for it; pass `knots={knots}`."
+        return (
+            f"The {wording.season_name(season.period, rows.column)} shifts over time. Check its "
+            "period, and if the clocks change for summer, give the times their zone."
+        )
+    periods = [each.period for each in rows.seasons if abs(math.log(each.period / period)) > 0.1]
+    is_week = wording.is_time(rows.column) and period == 7 * wording.DAY
+    if is_week and not periods and step < wording.DAY / 2:  # The spread follows the shortest.
+        periods.append(wording.DAY)
+    argument = wording.periods_argument([*periods, period], rows.column)
+    return f"For a {wording.season_name(period, rows.column)}, pass `{argument}`."
 
 
 def failing_bands(rows: Residuals) -> str | None:

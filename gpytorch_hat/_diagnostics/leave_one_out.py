@@ -2,15 +2,21 @@
 
 import torch
 from gpytorch.models import ExactGP
+from linear_operator.operators import (
+    DiagLinearOperator,
+    LinearOperator,
+    LowRankRootAddedDiagLinearOperator,
+)
 from torch import Tensor
 from torch.distributions import Normal
 
 from .._exact_gp import is_robust
 from .._model_copy import ModelCopy, predicting_copy
-from .._operators.exact import as_exact
+from .._operators.exact import ExactLinearOperator, as_exact
 from .._training_data import known_rows
 
 FAR_OUT = 5.0  # The deviations beyond which a reading is an outlier.
+_MOST_DENSE_ROWS = 3000
 _UPPER_QUARTILE = 1.1503  # Of the size of a standard normal value.
 
 
@@ -42,13 +48,29 @@ def leave_one_out(model: ExactGP) -> Normal:
 
 def held_out(private: ModelCopy) -> tuple[Tensor, Tensor]:
     """Return each target's error and its variance when it is left out, in the targets' shape."""
-    precisions = as_exact(private.train).system().factor.inverse_diagonal()
+    precisions = _inverse_diagonal(private.train)
     errors = private.weights.squeeze(-1) / precisions
     errors, variances = (private.like_targets(each) for each in (errors, 1 / precisions))
     if is_robust(private.model):  # A row's excess comes from its own target.
         variances = variances - private.model.likelihood.excess.noise
     is_missing = private.model.train_targets.isnan()
     return errors.masked_fill(is_missing, torch.nan), variances.masked_fill(is_missing, torch.nan)
+
+
+def has_cheap_errors(private: ModelCopy) -> bool:
+    """Whether ``held_out`` costs about a step. GPyTorch's Kronecker solvers would go dense."""
+    is_direct = isinstance(private.train, ExactLinearOperator | LowRankRootAddedDiagLinearOperator)
+    return is_direct or private.train.size(-1) <= _MOST_DENSE_ROWS
+
+
+def _inverse_diagonal(covariance: LinearOperator) -> Tensor:
+    if not isinstance(covariance, LowRankRootAddedDiagLinearOperator):
+        return as_exact(covariance).system().factor.inverse_diagonal()
+    with torch.enable_grad():
+        shift = covariance.diagonal().detach().mul(0).requires_grad_()
+        return torch.autograd.grad((covariance + DiagLinearOperator(shift)).logdet().sum(), shift)[
+            0
+        ]
 
 
 def typical_size(scores: Tensor) -> float:

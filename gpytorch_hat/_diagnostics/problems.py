@@ -14,7 +14,7 @@ from .._tensors import sorting
 from .._training_data import columns
 from . import checks, periodicity, wording
 from .checks import Residuals
-from .leave_one_out import FAR_OUT, held_out
+from .leave_one_out import FAR_OUT, has_cheap_errors, held_out
 from .report import DeformationReport
 
 _LEFT_OUT = 0.25  # The share of the range that may lie in outages, and be hardly informed.
@@ -27,17 +27,17 @@ def find_problems(
     private: ModelCopy, report: DeformationReport, noise_floor: float | None
 ) -> tuple[str, ...]:
     """Check each series of a fitted model, given its deformation and any floor that binds."""
-    errors, variances = held_out(private)
-    series = _series(private, errors, variances)
     reports = report.members or (report,)
+    if not has_cheap_errors(private):
+        finding = f"deformation: {report}".split("\n")[0]
+        return () if report.status == "ok" else (finding,)
+    series = _series(private, *held_out(private))
     periods = _periods_left(private, series)
-    left_out = _shares_left_out(private, series, reports)
+    left_out = _shares_left_out(private, reports)
 
     problems = []
-    if (
-        noise_floor
-        and noise_floor > _FELT * min(np.median(rows.deviations) for rows in series) ** 2
-    ):
+    deviations = (np.median(rows.deviations) for rows in series if len(rows.y))
+    if noise_floor and noise_floor > _FELT * min(deviations) ** 2:
         problems.append(_floor_remark(noise_floor))
     tasks = private.targets.size(-1)
     for k, rows in enumerate(series):
@@ -52,6 +52,8 @@ def find_problems(
 def _check(
     rows: Residuals, report: DeformationReport, period: tuple[float, float] | None, left_out: float
 ) -> list[str | None]:
+    if not len(rows.y):  # A task may have no target.
+        return []
     faults = [checks.stuck_sensor(rows), checks.outliers(rows)]
     period = period or _week_left(rows)
     season = period and checks.season_left(rows, *period)
@@ -125,24 +127,19 @@ def _periods_left(private: ModelCopy, series: list[Residuals]) -> list[tuple[flo
     ]
 
 
-def _shares_left_out(
-    private: ModelCopy, series: list[Residuals], reports: tuple[DeformationReport, ...]
-) -> np.ndarray:
+def _shares_left_out(private: ModelCopy, reports: tuple[DeformationReport, ...]) -> np.ndarray:
     """Return the share of each member's range that is in outages which the fit does not bridge."""
+    members = private.inputs[0][..., 0].expand(*private.batch, -1).reshape(len(reports), -1)
     shares, points = np.zeros(len(reports)), np.zeros((len(reports), _OUTAGE_POINTS))
-    for k, (report, rows) in enumerate(
-        zip(reports, series[:: private.targets.size(-1)], strict=True)
-    ):
+    for k, (report, x) in enumerate(zip(reports, members, strict=True)):
         points[k] = np.atleast_1d(report.location)[0]
         if report.outages:
             starts, stops = np.transpose(report.outages)
             reached = np.cumsum(stops - starts)
             along = np.arange(1, _OUTAGE_POINTS + 1) * (5**0.5 - 1) / 2 % 1 * reached[-1]
             owner = reached.searchsorted(along)
-            points[k], shares[k] = (
-                stops[owner] + along - reached[owner],
-                reached[-1] / np.ptp(rows.x),
-            )
+            points[k] = stops[owner] + along - reached[owner]
+            shares[k] = reached[-1] / (x.max() - x.min()).item()
     if shares.max() <= _LEFT_OUT:
         return shares
     before, after = private.variances(torch.tensor(points).view(*private.batch, -1, 1))

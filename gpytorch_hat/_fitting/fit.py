@@ -215,7 +215,8 @@ def _reset_diverged(model: ExactGP) -> None:
 
 
 def _tensors(model: ExactGP) -> list[tuple[str, torch.Tensor]]:
-    return [*model.named_parameters(), *model.named_buffers()]
+    excess = [("excess", model.likelihood.excess.noise)] if is_robust(model) else []
+    return [*model.named_parameters(), *model.named_buffers(), *excess]
 
 
 def _terms(model: ExactGP) -> tuple[str, ...]:

@@ -17,7 +17,7 @@ def reweight(model: ExactGP) -> None:
 
     Beyond ``FAR_OUT`` deviations it grows as the fourth power, so a wilder reading pulls less.
     """
-    if not is_robust(model):
+    if not is_robust(model) or model.train_targets.dim() > 1:
         return
     excess = model.likelihood.excess
     excess.noise = torch.zeros_like(model.train_targets)

@@ -61,7 +61,9 @@ class ScoringObjective(Objective):
         covariance, residual = self._latest
         model, coordinates, system = self.model, self.coordinates, covariance.system()
         weights = system.solve(residual.unsqueeze(-1)).squeeze(-1)
-        scaled = {model.likelihood: covariance.noise * weights, model.mean_module: 2**0.5}
+        # Each module's part of `C a`. The mean's information has no half, which the root cancels.
+        scaled = {model.likelihood: covariance.noise * weights}
+        scaled[model.mean_module] = torch.full_like(weights, 2**0.5)
         for kernel, term in zip(model.covar_module.kernels, covariance.prior.terms, strict=True):
             if isinstance(kernel, FadingKernel):
                 scaled[kernel] = term.products_by_variance(weights).mul(kernel.variance).T
@@ -102,8 +104,8 @@ def fresh_start(objective: Objective, on_evaluation: Callable[[], object]) -> np
 
 
 def climb_by_scoring(objective: ScoringObjective, point: np.ndarray, on_step: OnStep) -> None:
-    """Leave the peak as the objective's best point."""
-    is_log, best = objective.coordinates.is_log, None
+    """Leave the peak as the objective's best point. A variance's step is a share of its value."""
+    is_log, lower, best = objective.coordinates.is_log, objective.coordinates.lower, None
     enough = max(_ENOUGH, _ENOUGH_PER_ROW * objective.targets.size(-1))
     step, promise = np.zeros_like(point), np.inf
     for _ in range(_MOST_STEPS):
@@ -113,11 +115,10 @@ def climb_by_scoring(objective: ScoringObjective, point: np.ndarray, on_step: On
         if best is None or trial.value > best.value:
             best = trial
             on_step(best.point)
-            least = np.where(is_log, np.expm1(objective.coordinates.lower - best.point), -np.inf)[0]
-            least = np.where(is_log, np.maximum(least, -_MOST_FALL), least)
-            step, promise = _newton_step(
-                best.gradient[0], objective.information(best.gradient[0]), least
-            )
+            least = np.maximum(np.expm1((lower - best.point).clip(max=0)), -_MOST_FALL)
+            information = objective.information(best.gradient[0])
+            least = np.where(is_log, least[0], -np.inf)
+            step, promise = _newton_step(best.gradient[0], information, least)
         else:
             step, promise = step / 3, promise / 3
         if promise < enough:

@@ -117,5 +117,5 @@ class Spread(nn.Module):
 def measure_spread(model: ExactGP, keep_profiles: bool = False) -> None:
     """Have a model's spread, if it has one, measure the model's rows."""
     for module in model.modules():
-        if isinstance(module, Spread):
+        if isinstance(module, Spread) and model.train_targets.dim() == 1:
             module.measure(torch.cat(model.train_inputs, -1), model.train_targets, keep_profiles)

@@ -79,3 +79,14 @@ def test_tasks():
     found, covariance = leave_one_out(model), model.likelihood(model(x)).covariance_matrix
     moments = torch.stack([found.mean.flatten(), found.variance.flatten()])
     assert_close(moments, by_deletion(covariance, y.flatten(), range(24)))
+
+
+def test_inducing_points_stay_low_rank(no_dense):
+    x, likelihood = layout("grid", 900), gpytorch.likelihoods.GaussianLikelihood()
+    kernel = gpytorch.kernels.InducingPointKernel(RBFKernel(), x[::30], likelihood)
+    kernel.base_kernel.lengthscale = 40.0
+    model = Tutorial(x, wave(x), kernel, likelihood).eval()
+    found = leave_one_out(model)
+    covariance = likelihood(model.forward(x[:, None])).lazy_covariance_matrix.to_dense()
+    moments = torch.stack([found.mean, found.variance])[:, [0, 450]]
+    assert_close(moments, by_deletion(covariance, model.train_targets, [0, 450]), 1e-6)

@@ -9,6 +9,9 @@ import torch
 from helpers import Tutorial, dense_hat, layout
 
 from gpytorch_hat import HatGP, fit
+from gpytorch_hat._diagnostics.checks import Residuals, season_left
+from gpytorch_hat._kernels.spread import Season
+from gpytorch_hat._numbers import Column
 
 HOURS = pd.date_range("2024-05-06", periods=24 * 42, freq="h")
 DAY = pd.Timedelta(days=1)
@@ -130,3 +133,11 @@ def test_growth_by_a_percentage_asks_for_the_logarithm():
     y = np.exp(months / 70 + 0.2 * np.sin(months % 12) + 0.04 * noise()[:144])
     assert 'transform="log"' in problems(months, y, [12])["growing spread"]
     assert not problems(months, y, [12], transform="log")
+
+
+def test_a_week_comes_with_its_day_and_a_shifting_season_gets_no_more_knots():
+    x = 3600.0 * np.arange(500)[:, None]
+    rows = Residuals(x, x[:, :0], *np.ones((3, 500)), Column(kind="datetimes"), True)
+    assert "[pd.Timedelta(days=1), pd.Timedelta(days=7)]" in season_left(rows, 604_800, 0.2)
+    rows.seasons = (Season(86_400, 24, 0),)
+    assert "daily season shifts" in season_left(rows, 5.996 * 3600, 0.2)
