@@ -54,6 +54,12 @@ def require_target_vector(targets: Tensor, count: int) -> None:
         )
 
 
+def require_knots(knots: int | None) -> None:
+    """Raise unless a season can have so many knots."""
+    if knots is not None and (knots < 2 or knots != int(knots)):
+        raise ValueError(f"knots must be a whole number of at least 2, but got {knots}.")
+
+
 def require_float64(device: torch.device) -> None:
     """Raise a ``TypeError`` for a device that cannot hold float64, such as Apple's MPS."""
     try:

@@ -180,3 +180,13 @@ def hat_values(x1: Tensor, x2: Tensor, lengthscale: Tensor) -> Tensor:
         values = factor if values is None else values * factor
     assert values is not None
     return values
+
+
+def solve_lower(lower: Tensor, rhs: Tensor) -> Tensor:
+    """Solve by a lower triangular matrix."""
+    return torch.linalg.solve_triangular(lower, rhs, upper=False)
+
+
+def solve_upper(lower: Tensor, rhs: Tensor) -> Tensor:
+    """Solve by the transpose of a lower triangular matrix."""
+    return torch.linalg.solve_triangular(lower.mT, rhs, upper=True)

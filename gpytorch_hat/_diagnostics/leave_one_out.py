@@ -68,9 +68,8 @@ def _inverse_diagonal(covariance: LinearOperator) -> Tensor:
         return as_exact(covariance).system().factor.inverse_diagonal()
     with torch.enable_grad():
         shift = covariance.diagonal().detach().mul(0).requires_grad_()
-        return torch.autograd.grad((covariance + DiagLinearOperator(shift)).logdet().sum(), shift)[
-            0
-        ]
+        logdet = (covariance + DiagLinearOperator(shift)).logdet()
+        return torch.autograd.grad(logdet.sum(), shift)[0]
 
 
 def typical_size(scores: Tensor) -> float:

@@ -16,6 +16,7 @@ from . import checks, periodicity, wording
 from .checks import Residuals
 from .leave_one_out import FAR_OUT, has_cheap_errors, held_out
 from .report import DeformationReport
+from .variance_peak import even_sample
 
 _LEFT_OUT = 0.25  # The share of the range that may lie in outages, and be hardly informed.
 _HARDLY_INFORMED = 0.5  # A posterior variance, as a share of the prior's.
@@ -134,12 +135,9 @@ def _shares_left_out(private: ModelCopy, reports: tuple[DeformationReport, ...])
     for k, (report, x) in enumerate(zip(reports, members, strict=True)):
         points[k] = np.atleast_1d(report.location)[0]
         if report.outages:
-            starts, stops = np.transpose(report.outages)
-            reached = np.cumsum(stops - starts)
-            along = np.arange(1, _OUTAGE_POINTS + 1) * (5**0.5 - 1) / 2 % 1 * reached[-1]
-            owner = reached.searchsorted(along)
-            points[k] = stops[owner] + along - reached[owner]
-            shares[k] = reached[-1] / (x.max() - x.min()).item()
+            starts, stops = torch.from_numpy(np.transpose(report.outages))
+            points[k] = even_sample(starts, stops - starts, _OUTAGE_POINTS)[0].numpy()
+            shares[k] = (stops - starts).sum().item() / (x.max() - x.min()).item()
     if shares.max() <= _LEFT_OUT:
         return shares
     before, after = private.variances(torch.tensor(points).view(*private.batch, -1, 1))

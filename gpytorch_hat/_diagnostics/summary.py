@@ -30,8 +30,7 @@ def covariate_effects(private: ModelCopy) -> pd.DataFrame | None:
     _, mean, covariance = feature_moments(terms, asked, system, private.weights)
     reach = 1.96 * covariance.diagonal().clamp_min(0).sqrt()
     table = torch.stack([mean, mean - reach, mean + reach], -1).numpy(force=True)
-    names = [effect for each in private.model._design.covariates for effect in each.effects]
-    return pd.DataFrame(table, names, ["mean", "lower", "upper"])
+    return pd.DataFrame(table, private.model._design.effects, ["mean", "lower", "upper"])
 
 
 def summarise(private: ModelCopy, effects: pd.DataFrame | None) -> tuple[str, ...]:

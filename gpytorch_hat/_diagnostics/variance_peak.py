@@ -38,11 +38,7 @@ def search_line(
     starts, widths = points[:-1][inside], points.diff()[inside]
     if not len(starts):
         starts, widths = box[0], box[1] - box[0]
-    # Golden-ratio steps cannot fall in step with a regular grid.
-    steps, reached = torch.arange(1, SAMPLE + 1, device=box.device).double(), widths.cumsum(0)
-    along = (steps * (5**0.5 - 1) / 2) % 1 * reached[-1]
-    owner = torch.searchsorted(reached[:-1], along)
-    sample = starts[owner] + along - reached[owner] + widths[owner]
+    sample, owner = even_sample(starts, widths, SAMPLE)
 
     ends = torch.cat([box, line.outages.view(-1, 1)]).flatten()
     ends = ends[(ends >= box[0]) & (ends <= box[1])]
@@ -99,6 +95,15 @@ def search_box(x: Tensor, box: Tensor) -> PeakSearch:
         centres = points[_largest(ratios, 8)]
         points = torch.cat([centres, *(centres + radius * step).clamp(0, 1)])
         ratios = yield locate(points)
+
+
+def even_sample(starts: Tensor, widths: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Spread points evenly over some intervals; also return the interval of each."""
+    # Golden-ratio steps cannot fall in step with a regular grid.
+    steps, reached = torch.arange(1, count + 1, device=starts.device).double(), widths.cumsum(0)
+    along = (steps * (5**0.5 - 1) / 2) % 1 * reached[-1]
+    owner = torch.searchsorted(reached[:-1], along)
+    return starts[owner] + along - reached[owner] + widths[owner], owner
 
 
 def _sparsest(starts: Tensor, widths: Tensor) -> Tensor:

@@ -74,9 +74,10 @@ def term_names(model: ExactGP, kernels: Sequence[Kernel]) -> list[str]:
     """Name the terms of a model's sum, given their unscaled kernels."""
     names = []
     for k, kernel in enumerate(kernels):
-        season = kernel.season if isinstance(kernel, FadingKernel) else kernel
-        if season is not None and (season is not kernel or isinstance(kernel, PeriodicHatKernel)):
-            names.append(season_name(season.period, columns(model)[0]))
+        if isinstance(kernel, FadingKernel) and kernel.season:
+            names.append(season_name(kernel.season.period, columns(model)[0]))
+        elif isinstance(kernel, PeriodicHatKernel):
+            names.append(season_name(kernel.period, columns(model)[0]))
         elif isinstance(kernel, FadingKernel | HatKernel) and is_hat_gp(model):
             names.append("drift" if k else "short term")
         elif isinstance(kernel, CovariateKernel):

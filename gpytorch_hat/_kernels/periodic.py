@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._errors import FEWER_KNOTS, require_dense_memory
+from .._errors import FEWER_KNOTS, require_dense_memory, require_knots
 from .._operators.circle import (
     circulant_hat,
     circular_hat,
@@ -58,8 +58,7 @@ class PeriodicHatKernel(CompactKernel):
     ) -> None:
         if not 0 < period < math.inf:
             raise ValueError(f"period must be positive and finite, but got {period}.")
-        if knots is not None and (knots < 2 or knots != int(knots)):
-            raise ValueError(f"knots must be a whole number of at least 2, but got {knots}.")
+        require_knots(knots)
         if zone is not None:
             clock_changes(zone)  # Raises if there is no such zone.
         super().__init__(**kwargs)
@@ -72,11 +71,6 @@ class PeriodicHatKernel(CompactKernel):
     def restore(self, structure: dict[str, Any]) -> None:
         is_own = structure["zone"] == str(self.zone)  # Not every zone can be found by its name.
         super().restore(structure | {"zone": self.zone} if is_own else structure)
-
-    def for_inputs(self, x: Tensor) -> "PeriodicHatKernel":
-        """Return a new kernel for the same season, with its bounds from ``x``."""
-        kernel = PeriodicHatKernel(self.period, self.knots, self.origin, self.zone)
-        return kernel.initialize_from_data(x)
 
     def _operator(self, one: Tensor, lengthscale: Tensor, inputs: list[Tensor]) -> KernelOperator:
         args = one, lengthscale / self.period, *map(self.phases, inputs)

@@ -112,7 +112,7 @@ def structure(design: Design, columns: tuple[Column, ...], scales: Scales) -> di
         "drift": design.drift,
         "step": design.step,
         "centre": design.centre,
-        "covariates": [effect for each in design.covariates for effect in each.effects],
+        "covariates": design.effects,
         "transform": design.transform,
         "scales": scales,
     }

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._errors import require_knots
 from .._kernels.spread import Season
 from .._numbers import Column, Series, read_table
 from .._operators.circle import SAME_PHASE, distinct_phases
@@ -59,8 +60,7 @@ def read_lengths(values: Series | None, name: str, columns: tuple[Column, ...]) 
 
 def _find_season(times: Tensor, period: float, knots: int | None, zone: tzinfo | None) -> Season:
     """Place a season's knots: by default, one at each phase of the times' grid."""
-    if knots is not None and (knots < 2 or knots != int(knots)):
-        raise ValueError(f"knots must be a whole number of at least 2, but got {knots}.")
+    require_knots(knots)
     phases, which = distinct_phases(Season(period, 2, times.min().item(), zone).phases(times))
     if len(phases) < 2:
         raise ValueError(

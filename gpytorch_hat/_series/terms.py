@@ -48,6 +48,11 @@ class Design(NamedTuple):
     transform: Transform | None = None
     is_robust: bool = False
 
+    @property
+    def effects(self) -> list[str]:
+        """The name of each numeric column that the covariates become."""
+        return [effect for each in self.covariates for effect in each.effects]
+
 
 def build_terms(design: Design, rows: Rows) -> tuple[Mean, Kernel, Likelihood]:
     """Return a mean, a kernel and a likelihood whose bounds and starting values suit the rows."""
@@ -98,11 +103,9 @@ def _mixtures(
     shortest, longest = spread.shortest, max(design.seasons, key=period_of)
     terms = [mixture(_short_term(shortest.period, spread.step))]
     terms += [mixture(_season(each, each is shortest), each) for each in design.seasons]
-    return (
-        terms
-        + [mixture(_drift(shortest.period, longest.period, spread.step, design.centre))]
-        * design.drift
-    )
+    if design.drift:
+        terms.append(mixture(_drift(shortest.period, longest.period, spread.step, design.centre)))
+    return terms
 
 
 def _start(group: Group, passing: float) -> float:
@@ -156,7 +159,9 @@ def _drift(shortest: float, longest: float, step: float, centre: float) -> list[
         Levels(BY_PHASE, _rungs(shortest, 2, max(top, 2))),
         Levels(FLAT, _rungs(shortest, 2, top + 2)),
     ]
-    return levels + [Trend(FLAT, centre, longest)] * (longest <= _COARSE_STEPS * step)
+    if longest <= _COARSE_STEPS * step:
+        levels.append(Trend(FLAT, centre, longest))
+    return levels
 
 
 def _effects(covariates: Tensor, variance: Tensor, first: int) -> Kernel:

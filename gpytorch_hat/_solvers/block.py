@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._errors import require_memory
-from .._tensors import block_size
+from .._tensors import block_size, solve_lower, solve_upper
 from .block_plan import BlockPlan, Elimination, Pool, Slots, alike
 from .covariance import Covariance
 from .envelope import Terms, Windows
@@ -120,7 +120,7 @@ class BlockFactor(TiledFactor):
         lower.diagonal(0, -2, -1).masked_fill_(failed.bool().unsqueeze(-1), torch.nan)
         couplings = []
         for block, link, is_later in step.neighbours:
-            coupling = _solve_lower(lower, _transposed(matrix.read(link), is_later))
+            coupling = solve_lower(lower, _transposed(matrix.read(link), is_later))
             matrix.subtract(block, coupling.mT, coupling)
             couplings.append(
                 _transposed(matrix.keep(link, _transposed(coupling, is_later)), is_later)
@@ -148,7 +148,7 @@ class BlockFactor(TiledFactor):
     def solve(self, rhs: Tensor) -> Tensor:
         vectors, halves = self._scatter(rhs), []
         for step, (lower, couplings) in zip(self._plan.steps, self._pivots, strict=True):
-            halves.append(_solve_lower(lower, vectors.read(step.block)))
+            halves.append(solve_lower(lower, vectors.read(step.block)))
             for neighbour, coupling in zip(step.neighbours, couplings, strict=True):
                 vectors.subtract(neighbour.block, coupling.mT, halves[-1])
         for step, (lower, couplings) in zip(
@@ -157,7 +157,7 @@ class BlockFactor(TiledFactor):
             half = halves.pop()
             for neighbour, coupling in zip(step.neighbours, couplings, strict=True):
                 _subtract_product(half, coupling, vectors.read(neighbour.block))
-            vectors.write(step.block, _solve_upper(lower, half))
+            vectors.write(step.block, solve_upper(lower, half))
         return self._gather(vectors)
 
     def draw(self, count: int) -> Tensor:
@@ -274,18 +274,10 @@ def _transposed(matrix: Tensor, is_transposed: bool) -> Tensor:
     return matrix.mT if is_transposed else matrix
 
 
-def _solve_lower(lower: Tensor, rhs: Tensor) -> Tensor:
-    return torch.linalg.solve_triangular(lower, rhs, upper=False)
-
-
-def _solve_upper(lower: Tensor, rhs: Tensor) -> Tensor:
-    return torch.linalg.solve_triangular(lower.mT, rhs, upper=True)
-
-
 def _invert_pivot(lower: Tensor, couplings: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
     """Return ``(L L^T)^-1``, and ``L^-T`` times each coupling."""
     if lower.is_cpu:
-        return torch.cholesky_inverse(lower), [_solve_upper(lower, each) for each in couplings]
+        return torch.cholesky_inverse(lower), [solve_upper(lower, each) for each in couplings]
     # On a GPU that function waits for the device, and products are quicker than solves.
-    root = _solve_lower(lower, torch.eye(lower.size(-1), dtype=lower.dtype, device=lower.device))
+    root = solve_lower(lower, torch.eye(lower.size(-1), dtype=lower.dtype, device=lower.device))
     return root.mT @ root, [root.mT @ each for each in couplings]

@@ -5,6 +5,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
+from .._tensors import solve_lower, solve_upper
 from .covariance import Covariance
 from .factor import Factor, Gradients, log_determinant
 
@@ -27,8 +28,7 @@ class CholeskyFactor(Factor):
     def solve(self, rhs: Tensor) -> Tensor:
         if rhs.size(-1) > _MOST_COLUMNS:
             return torch.cat([self.solve(part) for part in rhs.split(_MOST_COLUMNS, -1)], -1)
-        half = torch.linalg.solve_triangular(self._lower, rhs, upper=False)
-        return torch.linalg.solve_triangular(self._lower.mT, half, upper=True)
+        return solve_upper(self._lower, solve_lower(self._lower, rhs))
 
     def gradients(
         self, logdet_weight: Tensor | None, left: Tensor, right: Tensor, needed: Collection[str]

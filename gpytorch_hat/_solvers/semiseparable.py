@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._errors import FEWER_KNOTS, require_memory
-from .._tensors import block_size
+from .._tensors import block_size, solve_lower, solve_upper
 from .covariance import Covariance, FadingTerm
 from .factor import Factor, Gradients, log_determinant
 from .stretches import Stretch, cut_stretches, fade, share_out
@@ -65,7 +65,7 @@ class _Series:
             matrix.diagonal().add_(noise[rows])
             lower, failed = torch.linalg.cholesky_ex(matrix)  # It reads the lower half alone.
             pivots[rows] = lower.diagonal().square().masked_fill(failed.bool(), torch.nan)
-            parts = zip(storage, (loads, lower, _solve_lower(lower, ahead)), strict=True)
+            parts = zip(storage, (loads, lower, solve_lower(lower, ahead)), strict=True)
             stored = (store[rows, : part.size(1)].copy_(part) for store, part in parts)
             self.blocks.append(_Block(stretch, kept, *stored))
         self.logdet = log_determinant(pivots, diagonal)
@@ -82,11 +82,11 @@ class _Series:
     def solve(self, rhs: Tensor) -> Tensor:
         out, carried = torch.empty_like(rhs), rhs.new_zeros(len(self.rates), rhs.size(-1))
         for (rows, *_), kept, loads, lower, gains in self.blocks:
-            out[rows] = _solve_lower(lower, rhs[rows] - loads @ carried)
+            out[rows] = solve_lower(lower, rhs[rows] - loads @ carried)
             carried = torch.addmm(kept[:, None] * carried, gains.mT, out[rows])
         carried = torch.zeros_like(carried)
         for (rows, *_), kept, loads, lower, gains in reversed(self.blocks):
-            out[rows] = _solve_upper(lower, out[rows] - gains @ carried)
+            out[rows] = solve_upper(lower, out[rows] - gains @ carried)
             carried = torch.addmm(kept[:, None] * carried, loads.mT, out[rows])
         return out
 
@@ -106,7 +106,7 @@ class _Series:
         """
         later, diagonal = torch.zeros_like(self._explained), torch.empty_like(self.x)
         for (rows, *_), kept, loads, lower, gains in reversed(self.blocks):
-            root = _solve_lower(lower, torch.eye(len(lower), dtype=lower.dtype, device=kept.device))
+            root = solve_lower(lower, torch.eye(len(lower), dtype=lower.dtype, device=kept.device))
             weights = root.mT @ gains
             spread = weights @ later
             inverse = torch.addmm(root.mT @ root, spread, weights.mT)
@@ -163,7 +163,7 @@ class _Series:
             (block.loads / block.kept) @ before.mT,
             block.lower @ (block.gains @ (loads / block.kept).mT),
         )
-        whitened = _solve_lower(block.lower, cross)
+        whitened = solve_lower(block.lower, cross)
         variances = (u * v - loads * known).sum(-1) - whitened.square().sum(0)
         return _Points(loads, known, before - whitened.mT @ block.gains, whitened, variances)
 
@@ -183,7 +183,7 @@ class _Series:
         """Return the points' posterior covariance, by carrying them through the later blocks."""
         out, ahead = x.new_zeros(len(x), len(x)), u[:0]
         for block, (share, points) in zip(self.blocks, self._meet(x, u, v), strict=True):
-            whitened = _solve_lower(block.lower, block.loads @ ahead.mT)
+            whitened = solve_lower(block.lower, block.loads @ ahead.mT)
             if points:
                 out[share, : share.start] = points.loads @ ahead.mT
                 out[share, share] = self._prior(x[share], u[share], v[share])
@@ -295,11 +295,3 @@ def _explain(explained: Tensor, block: _Block) -> None:
 def _folded(symmetric: Tensor) -> Tensor:
     """Move the lower half onto the upper."""
     return symmetric.triu().add_(symmetric.triu(1))
-
-
-def _solve_lower(lower: Tensor, rhs: Tensor) -> Tensor:
-    return torch.linalg.solve_triangular(lower, rhs, upper=False)
-
-
-def _solve_upper(lower: Tensor, rhs: Tensor) -> Tensor:
-    return torch.linalg.solve_triangular(lower.mT, rhs, upper=True)
