@@ -1,94 +1,94 @@
-"""Objectives on the unit cube whose least value is zero. Each is built from a seed."""
+"""Other people's test problems, from BoTorch and from COCO's BBOB suite, on the unit cube.
+
+Each is built from a seed. The reported sets were fixed before the surrogate was tuned on `TUNING`.
+"""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
-import numpy as np
+import cocoex
 import torch
 from botorch import test_functions
-from scipy.stats import special_ortho_group
 
 
-class Objective(NamedTuple):
+class Problem(NamedTuple):
+    """`outcomes` gives objectives to maximise, then any constraints, which hold below zero."""
+
     dimensions: int
-    function: Callable
-    noise: float = 0.0
+    outcomes: Callable
+    best: float  # The greatest feasible objective, or the greatest hypervolume.
+    reference: torch.Tensor | None = None  # The corner that hypervolume is measured from.
 
 
-def shifted(function, d, rotated=False, noise=0.0):
-    """Move a function of z, least at zero, to a random place, and perhaps turn it at random."""
+def bbob(number, d, seed):
+    function = cocoex.BareProblem("bbob", number, d, seed + 1)
 
-    def build(seed):
-        random = np.random.default_rng(seed + 1000)
-        centre = torch.tensor(random.uniform(0.2, 0.8, d))
-        turn = special_ortho_group.rvs(d, random_state=random) if rotated else np.eye(d)
-        return Objective(d, lambda x: function((x - centre) @ torch.tensor(turn)), noise)
+    def outcomes(x):
+        return x.new_tensor([[-function(point)] for point in (10 * x - 5).numpy()])
 
-    return build
+    return Problem(d, outcomes, -function.best_value())
 
 
-def stock(problem):
-    low, high = problem.double().bounds
+def stock(kind, seed, moved=False, **options):
+    """With `moved`, shift the box at random, so that the optimum is not at its centre."""
+    function = kind(**options)
+    low, high = function.bounds
+    if moved:
+        random = torch.Generator().manual_seed(seed)
+        shift = 0.4 * (high - low) * (torch.rand(len(low), generator=random) - 0.5)
+        low, high = low + shift, high + shift
+        function = kind(bounds=torch.stack([low, high], -1).tolist(), **options)
 
-    def function(x):
-        return problem.evaluate_true(low.lerp(high, x)) - problem.optimal_value
+    def outcomes(x):
+        points = low.lerp(high, x).clamp(low, high)
+        columns = [function.evaluate_true(points).view(len(x), -1)]
+        if hasattr(function, "evaluate_slack_true"):
+            columns.append(function.evaluate_slack_true(points))
+        return -torch.cat(columns, -1)
 
-    return lambda seed: Objective(problem.dim, function)
-
-
-def weighted(z, *weights):
-    return (z * z.new_tensor(weights)).sum(-1)
-
-
-def terraces(z):
-    height = 10 * z.abs().sum(-1)
-    return torch.where(height < 1, height, height.ceil())
+    if hasattr(function, "ref_point"):
+        return Problem(function.dim, outcomes, function.max_hv, -function.ref_point)
+    return Problem(function.dim, outcomes, -function.optimal_value)
 
 
-REPORTED = {
-    "rough": {
-        "sawtooth": shifted(lambda z: (z.abs() + 0.3 * (9 * z - (9 * z).round()).abs())[:, 0], 1),
-        "terraces": shifted(terraces, 2),
-        "bent valley, rotated": shifted(
-            lambda z: z[:, 0].abs() + 4 * (z[:, 1] - z[:, 0].abs()).abs(), 2, rotated=True
-        ),
-        "cone in a plateau": shifted(lambda z: z.norm(dim=-1).clamp_max(0.4), 3),
-        "kinks, rotated": shifted(lambda z: weighted(z.abs(), 1, 2, 3, 4), 4, rotated=True),
-        "bottleneck": shifted(lambda z: z.relu().amax(-1) + (-z).relu().mean(-1), 6),
-    },
-    "smooth": {
-        "Branin": stock(test_functions.Branin()),
-        "Hartmann-3": stock(test_functions.Hartmann(3)),
-        "Rosenbrock": stock(test_functions.Rosenbrock(4)),
-        "Hartmann-6": stock(test_functions.Hartmann(6)),
-    },
-    "noisy": {
-        "noisy cone": shifted(lambda z: z.norm(dim=-1), 3, noise=0.05),
-        "noisy bowl": shifted(lambda z: z.square().sum(-1), 3, noise=0.05),
-    },
+def from_bbob(dimensions):
+    return {f"BBOB f{number}": partial(bbob, number, d) for number, d in dimensions.items()}
+
+
+def from_botorch(name, **options):
+    kind = getattr(test_functions, name, None) or getattr(test_functions.synthetic, name)
+    return {name: partial(stock, kind, **options)}
+
+
+HEADLINE = {
+    **from_botorch("Branin"),
+    **from_botorch("Bukin"),
+    **from_botorch("EggHolder"),
+    **from_botorch("Michalewicz", dim=5),
+    **from_botorch("Hartmann", dim=6),
+    **from_botorch("Ackley", dim=10, moved=True),
+    **from_botorch("DixonPrice", dim=10, moved=True),
+    **from_botorch("Levy", dim=20, moved=True),
+    **from_bbob({3: 5, 6: 10, 9: 3, 12: 20, 15: 10, 18: 5, 21: 2, 24: 3}),  # Every third.
 }
+SHORT_LIST = {
+    name: HEADLINE[name]
+    for name in ("Branin", "Hartmann", "DixonPrice", "BBOB f3", "BBOB f9", "BBOB f18")
+}
+CONSTRAINED = from_botorch("ConstrainedGramacy") | from_botorch("ConstrainedHartmann", dim=6)
+TWO_OBJECTIVES = from_botorch("BraninCurrin") | from_botorch("DTLZ2", dim=4)
 
-# The defaults of `HatSingleTaskGP` were chosen on these.
 TUNING = {
-    "rough": {
-        "kinks": shifted(lambda z: z.abs().sum(-1), 3),
-        "pyramid": shifted(lambda z: z.abs().amax(-1), 2, True),
-        "cusps": shifted(lambda z: z.abs().sqrt().sum(-1), 4, True),
-        "stairs": shifted(lambda z: ((z.abs() * 8).floor() / 8 + 0.3 * z.abs()).sum(-1), 2, True),
-        "Weierstrass": shifted(
-            lambda z: sum(0.5**k * (1 - (3**k * 6 * z[:, 0]).cos()) for k in range(5)), 1
-        ),
-        "pinball": shifted(lambda z: torch.maximum(3 * z, -z).clamp_max(0.8).sum(-1), 5),
-        "noisy pinball": shifted(lambda z: torch.maximum(3 * z, -z).sum(-1), 3, True, 0.05),
-    },
-    "smooth": {
-        "Levy": stock(test_functions.Levy(2)),
-        "Styblinski-Tang": stock(test_functions.StyblinskiTang(3)),
-        "six-hump camel": stock(test_functions.SixHumpCamel()),
-        "Dixon-Price": stock(test_functions.DixonPrice(4)),
-        "Michalewicz": stock(test_functions.Michalewicz(5)),
-        "quartic": shifted(lambda z: weighted(z**2, 1, 3, 10, 0.3) + z[:, 0] ** 4, 4, True),
-        "bump": shifted(lambda z: 1 - (-weighted(z**2, 2, 12, 5, 1, 8)).exp(), 5),
-        "ripple": shifted(lambda z: 1 - (-8 * (z**2).sum(-1)).exp() * (4 * z[:, 0]).cos(), 2, True),
-    },
+    **from_botorch("Beale"),
+    **from_botorch("SixHumpCamel"),
+    **from_botorch("HolderTable"),
+    **from_botorch("DropWave", moved=True),
+    **from_botorch("Shekel"),
+    **from_botorch("Rosenbrock", dim=4),
+    **from_botorch("StyblinskiTang", dim=6),
+    **from_botorch("Powell", dim=8, moved=True),
+    **from_botorch("Griewank", dim=8, moved=True),
+    **from_bbob({1: 15, 2: 5, 4: 10, 7: 5, 8: 10, 10: 3, 11: 5, 13: 6, 14: 4, 16: 3}),
+    **from_bbob({17: 10, 19: 3, 20: 5, 22: 5, 23: 2}),
 }

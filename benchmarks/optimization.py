@@ -1,65 +1,36 @@
-"""Compare the regret and the time of Bayesian optimisation under several surrogates."""
+"""Compare the regret of Bayesian optimisation under several surrogates."""
 
 import argparse
-import time
+import json
 import warnings
-from functools import partial
 from multiprocessing import get_context
+from pathlib import Path
 
 import numpy as np
 import torch
-from botorch.acquisition import LogExpectedImprovement
-from botorch.fit import fit_gpytorch_mll
-from botorch.models import SingleTaskGP
-from botorch.models.utils.gpytorch_modules import get_covar_module_with_dim_scaled_prior
-from botorch.optim import optimize_acqf
 from common import header, row
-from gpytorch import ExactMarginalLogLikelihood
-from objectives import REPORTED, TUNING
+from objectives import TUNING
 from scipy import stats
-
-from gpytorch_hat.botorch import HatSingleTaskGP
-
-FLOOR = 1e-5  # Regret counts down to this share of the initial design's median.
-
-MODELS = {
-    "default": SingleTaskGP,
-    "ours": HatSingleTaskGP,
-    "Sobol": None,
-    # The default's kernel with our noise prior and fit, to tell what the kernel adds.
-    "RBF": lambda x, y: HatSingleTaskGP(
-        x, y, covar_module=get_covar_module_with_dim_scaled_prior(x.size(-1))
-    ),
-}
+from searches import CASES, MODELS, optimize
 
 
-def optimize(objective, surrogate, seed):
-    """Return the regret of the best observation, and the seconds that an iteration took."""
-    d, function, noise = objective
-    torch.manual_seed(seed)
-    first, iterations = 2 * d + 3, 15 + 5 * d
-    sobol = torch.quasirandom.SobolEngine(d, True, seed).draw(
-        first + iterations, dtype=torch.double
-    )
-    errors, cube = noise * torch.randn(len(sobol)), torch.tensor([[0.0] * d, [1.0] * d]).double()
-    x, started = sobol[:first] if surrogate else sobol, time.perf_counter()
-    while True:
-        y = -(function(x) + errors[: len(x)]).unsqueeze(-1)
-        if len(x) == len(sobol):
-            regret = max(function(x)[y.argmax()], FLOOR * function(x[:first]).median())
-            return regret.item(), (time.perf_counter() - started) / iterations
-        model = surrogate(x, y)
-        fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model))
-        acquisition = LogExpectedImprovement(model, y.max())
-        x = torch.cat([x, optimize_acqf(acquisition, cube, 1, 10, 512)[0]])
-
-
-def compare(tuning, kind, name, models, seed):
-    """Run the models one after another, so that they meet the same load."""
+def run(job):
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # Quicker for every model at this size.
-    objective = (TUNING if tuning else REPORTED)[kind][name](seed)
-    return [optimize(objective, MODELS[model], seed) for model in models]
+    case, name, model, seed = job
+    build = TUNING.get(name) or CASES[case].problems[name]
+    return job, optimize(CASES[case], build(seed), MODELS[model], seed)
+
+
+def measure(jobs, record, processes):
+    """Return each job's regret, from the record of an earlier run if it is there."""
+    record.touch()
+    found = {tuple(job): regret for job, regret in map(json.loads, record.open())}
+    with get_context("spawn").Pool(processes) as pool, record.open("a", buffering=1) as file:
+        for job, regret in pool.imap_unordered(run, [job for job in jobs if job not in found]):
+            found[job] = regret
+            print(json.dumps([job, regret]), file=file)
+    return found
 
 
 def ratio(logs):
@@ -69,34 +40,30 @@ def ratio(logs):
     return f"{middle} ({low} to {high})"
 
 
-def report(name, d, results):
-    """Print a row, given regrets and times of shape (objectives, seeds, models, 2)."""
-    logs = np.log(results[..., 0])
-    ratios = (logs - logs[..., :1]).mean(0).T[1:]
-    seconds = results[..., 1].mean((0, 1))
-    row(
-        name,
-        d,
-        f"{np.exp(logs[..., 0].mean()):.2g}",
-        *map(ratio, ratios),
-        f"{seconds[1] / seconds[0]:.2f}",
-    )
+def report(name, d, regrets):
+    """Print a row, given regrets of shape (problems, models, seeds)."""
+    logs = np.log(regrets).mean(0)
+    row(name, d, f"{np.exp(logs[0].mean()):.2g}", *map(ratio, logs[1:] - logs[0]))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("record", type=Path, help="a file of results, which a later run adds to")
+    parser.add_argument("--cases", nargs="+", default=list(CASES), choices=CASES)
+    parser.add_argument("--models", nargs="*", default=["ours"], choices=MODELS)
     parser.add_argument("--seeds", type=int, default=10)
-    parser.add_argument("--models", nargs="+", default=["ours", "RBF", "Sobol"], choices=MODELS)
-    parser.add_argument("--tuning", action="store_true", help="use the other objectives")
+    parser.add_argument("--tuning", action="store_true", help="use the other problems")
     parser.add_argument("--jobs", type=int, default=1, help="processes, one for each core")
     options = parser.parse_args()
-    models = "default", *options.models
-    header("objective", "d", "default's regret", *options.models, f"time of {options.models[0]}")
-    with get_context("spawn").Pool(options.jobs) as pool:
-        for kind, builders in (TUNING if options.tuning else REPORTED).items():
-            results = []
-            for name, build in builders.items():
-                run = partial(compare, options.tuning, kind, name, models)
-                results.append(pool.map(run, range(options.seeds), 1))
-                report(name, build(0).dimensions, np.array(results[-1:]))
-            report(f"**all {kind}**", "", np.array(results))
+    models, seeds = ["default", *options.models], range(options.seeds)
+    header("problem", "d", "default's regret", *options.models)
+    for case in options.cases:
+        problems = TUNING if options.tuning else CASES[case].problems
+        jobs = [
+            (case, name, model, seed) for name in problems for model in models for seed in seeds
+        ]
+        found = measure(jobs, options.record, options.jobs)
+        regrets = np.reshape([found[job] for job in jobs], (len(problems), len(models), -1))
+        for (name, build), each in zip(problems.items(), regrets, strict=True):
+            report(name, build(0).dimensions, each[None])
+        report(f"**all, {case}**", "", regrets)
