@@ -91,6 +91,8 @@ class ExactKernel(NeedsFloat64, Kernel):
         inputs = rows_and_columns(x1, x2)
         if self.training and not diag and (len(inputs) == 1 or torch.equal(x1, x2)):
             self.observe(x1)
+        elif self.training and last_dim_is_batch and torch.equal(x1, x2[..., :1, :]):
+            self.observe(x2)  # `GridKernel` asks only for the first row of its matrices.
         operator = self._per_column(inputs) if last_dim_is_batch else self.operator(inputs)
         return operator._diagonal() if diag else operator
 

@@ -20,7 +20,6 @@ from .constraints import GapInterval, clears
 from .gap_bounds import Rule, as_inputs, check_rule, column_bounds, lengthscale_bound
 
 _LARGEST_POOL = 2**21  # Rows; more are thinned.
-_FIRST_WINDOW = 300  # The rows that a first lengthscale spans in each of several columns.
 _FAR_ABOVE = 10  # An untrained lengthscale this many times a corrected start begins anew.
 
 
@@ -120,7 +119,7 @@ class CompactKernel(ExactKernel):
 
     def _measure(self, x: Tensor) -> Extent:
         """Measure inputs that are in the kernel's own coordinates, or raise."""
-        x = self._gap_points(x.detach())
+        x = self._gap_points(x)
         return self._extent(x, lengthscale_bound(x, self.rule, self.skip_outages))
 
     def operator(self, inputs: list[Tensor]) -> KernelOperator:
@@ -177,8 +176,8 @@ class CompactKernel(ExactKernel):
 
     def _measure_or_warn(self, x: Tensor) -> Extent | None:
         try:
-            x = self._gap_points(x.detach())
-            return self._extent(x, column_bounds(x, self.rule, self.skip_outages))
+            x = self._gap_points(x)
+            return self._extent(x, column_bounds(x.detach(), self.rule, self.skip_outages))
         except ValueError as error:
             if self._warns:
                 warnings.warn(str(error), DeformationWarning, stacklevel=2)
@@ -189,10 +188,8 @@ class CompactKernel(ExactKernel):
             raise ValueError(
                 f"ard_num_dims is {self.ard_num_dims}, but x has {x.size(-1)} columns."
             )
-        span = (x.amax(-2) - x.amin(-2)).double()
-        # In several dimensions, a start near the bound would leave most points without neighbours.
-        wide = span * min(1, _FIRST_WINDOW / x.size(-2))
-        start = 2 * bound if x.size(-1) == 1 else torch.maximum(2 * bound, wide)
+        span = (x.amax(-2) - x.amin(-2)).detach().double()
+        start = torch.maximum(2 * bound, _first_share(x) * span)
         return Extent(*(self._largest(values) for values in (bound, span, start)))
 
     def _largest(self, values: Tensor) -> Tensor:
@@ -300,3 +297,12 @@ class CompactKernel(ExactKernel):
 
 def _count_from(bound: Tensor, value: Tensor) -> Tensor:
     return torch.where(clears(value, bound), value, value + bound)
+
+
+def _first_share(x: Tensor) -> float:
+    """Return the share of the inputs' span that a lengthscale starts from, if the bound allows."""
+    n, d = x.shape[-2:]
+    if d > 1:  # A start near the bound would leave most points without neighbours.
+        return min(1, 300 / n)
+    # A short run of Adam cannot climb far. Learned inducing points are sparser than their data.
+    return min(1 / 2 if x.requires_grad else 1 / 4, 20 / n)

@@ -45,7 +45,7 @@ class HatKernel(CompactKernel):
     Example:
         >>> import torch
         >>> x = torch.tensor([0.0, 1.0, 3.0])
-        >>> HatKernel()(x).to_dense()  # The lengthscale starts at twice the bound.
+        >>> HatKernel()(x).to_dense()  # Here the lengthscale starts at twice the bound.
         tensor([[1.0000, 0.7500, 0.2500],
                 [0.7500, 1.0000, 0.5000],
                 [0.2500, 0.5000, 1.0000]], grad_fn=<MulBackward0>)

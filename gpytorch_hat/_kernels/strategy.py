@@ -132,7 +132,15 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
         full_targets: Tensor,
         full_output: MultivariateNormal,
         **kwargs: Any,
-    ) -> "ExactPredictionStrategy":
+    ) -> DefaultPredictionStrategy:
+        if "lik_train_train_covar" in vars(self):
+            # A variational model has put correlated noise there, which only a stock strategy reads.
+            data = self.train_inputs, self.train_prior_dist, self.train_labels, self.likelihood
+            stock = DefaultPredictionStrategy(*data)
+            stock.lik_train_train_covar = self.lik_train_train_covar
+            return stock.get_fantasy_strategy(
+                inputs, targets, full_inputs, full_targets, full_output, **kwargs
+            )
         likelihood = self.likelihood.get_fantasy_likelihood(**kwargs)
         return ExactPredictionStrategy(full_inputs, full_output, full_targets, likelihood)
 

@@ -148,7 +148,7 @@ class TestBounds:
         for kernel in (own, asked):
             kernel(x).evaluate_kernel()
             kernel(x * unit).evaluate_kernel()
-        assert (bound(own).item(), own.lengthscale.item()) == pytest.approx((unit, 2 * unit))
+        assert (bound(own).item(), own.lengthscale.item()) == pytest.approx((unit, 49 / 4 * unit))
         assert bound(asked) == 1
 
     def test_stay_under_a_learned_warp(self):
