@@ -52,6 +52,12 @@ def stock(kind, seed, moved=False, **options):
     return Problem(function.dim, outcomes, -function.optimal_value)
 
 
+def padded(build, d, seed):
+    """Add columns that have no effect."""
+    problem = build(seed)
+    return Problem(d, lambda x: problem.outcomes(x[:, : problem.dimensions]), problem.best)
+
+
 def from_bbob(dimensions):
     return {f"BBOB f{number}": partial(bbob, number, d) for number, d in dimensions.items()}
 
@@ -91,4 +97,6 @@ TUNING = {
     **from_botorch("Griewank", dim=8, moved=True),
     **from_bbob({1: 15, 2: 5, 4: 10, 7: 5, 8: 10, 10: 3, 11: 5, 13: 6, 14: 4, 16: 3}),
     **from_bbob({17: 10, 19: 3, 20: 5, 22: 5, 23: 2}),
+    "Hartmann-3 in 12": partial(padded, partial(stock, test_functions.Hartmann, dim=3), 12),
+    "BBOB f14 in 10": partial(padded, partial(bbob, 14, 2), 10),
 }

@@ -9,16 +9,38 @@ from botorch import acquisition
 from botorch.acquisition.multi_objective.logei import qLogNoisyExpectedHypervolumeImprovement
 from botorch.fit import fit_gpytorch_mll
 from botorch.models import SingleTaskGP
+from botorch.models.utils.gpytorch_modules import (
+    get_covar_module_with_dim_scaled_prior as stock_rbf,
+)
 from botorch.optim import optimize_acqf
 from botorch.sampling import SobolQMCNormalSampler
 from botorch.utils.multi_objective.box_decompositions import DominatedPartitioning
 from gpytorch import ExactMarginalLogLikelihood
 
-from gpytorch_hat.botorch import HatSingleTaskGP
+from gpytorch_hat.botorch import HatSingleTaskGP, SurrogateKernel
 
 FLOOR = 1e-5  # Regret counts down to this share of a random point's median regret.
 
-MODELS = {"default": SingleTaskGP, "ours": HatSingleTaskGP}
+
+def without(raw, d):
+    """Return the surrogate's kernel with a variance held at nothing."""
+    kernel = SurrogateKernel(d)
+    getattr(kernel, raw).requires_grad_(False).fill_(-30)
+    return kernel
+
+
+def ablation(kernel):
+    """Keep the surrogate's noise prior and fit, but change its kernel."""
+    return lambda x, y: HatSingleTaskGP(x, y, covar_module=kernel(x.size(-1)))
+
+
+MODELS = {
+    "default": SingleTaskGP,
+    "ours": HatSingleTaskGP,
+    "RBF": ablation(stock_rbf),
+    "hats": ablation(lambda d: without("raw_trend", d)),
+    "RBF and trend": ablation(lambda d: without("raw_variance", d) + stock_rbf(d)),
+}
 
 
 def sampler():

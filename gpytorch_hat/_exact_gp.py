@@ -68,14 +68,20 @@ def predicts_exactly(model: ExactGP) -> bool:
     return not model.training and settings.prior_mode.off() and is_exact(model.covar_module)
 
 
-def exact_posterior(model: ExactGP, *inputs: Tensor) -> ExactNormal:
-    """Predict as ``ExactGP`` does, but without a copy of the training inputs for each query."""
+def update_strategy(model: ExactGP) -> ExactNormal:
+    """Give the model a ``prediction_strategy`` for its present data, and return the prior there."""
     train = model.forward(*model.train_inputs)
     data = list(model.train_inputs), train, model.train_targets, model.likelihood
     if isinstance(model.prediction_strategy, ExactPredictionStrategy):
         model.prediction_strategy.follow(*data)
     else:
         model.prediction_strategy = ExactPredictionStrategy(*data)
+    return train
+
+
+def exact_posterior(model: ExactGP, *inputs: Tensor) -> ExactNormal:
+    """Predict as ``ExactGP`` does, but without a copy of the training inputs for each query."""
+    train = update_strategy(model)
     test = model.forward(*inputs)
     moments = (train.mean, train.lazy_covariance_matrix, test.mean, test.lazy_covariance_matrix)
     mean, covariance = model.prediction_strategy.predict(*moments)

@@ -5,9 +5,13 @@ Unless a function says otherwise, tensors have shape ``(*batch, n, c)``.
 
 import math
 from collections.abc import Callable
+from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
+
+_Number = TypeVar("_Number", Tensor, float)
 
 _BLOCK = 2**22  # Entries of a dense block that is worked on at one time.
 
@@ -18,9 +22,9 @@ def block_size(length: int) -> int:
 
 
 def broadcast(*shapes: torch.Size) -> torch.Size:
-    """Broadcast shapes; much quicker than torch's function when they are equal or empty."""
+    """Broadcast shapes, much more quickly than torch's function."""
     longest = max(shapes, key=len)
-    return longest if set(shapes) <= {longest, ()} else torch.broadcast_shapes(*shapes)
+    return longest if set(shapes) <= {longest, ()} else torch.Size(np.broadcast_shapes(*shapes))
 
 
 def whole_rows(index: Tensor, values: Tensor) -> Tensor:
@@ -180,6 +184,15 @@ def hat_values(x1: Tensor, x2: Tensor, lengthscale: Tensor) -> Tensor:
         values = factor if values is None else values * factor
     assert values is not None
     return values
+
+
+def rounded_hat(apart: _Number, rounding: _Number) -> _Number:
+    """Return the rounded hat at a distance in lengthscales, for tensors or compiled numbers."""
+    left, sharpness = 1 - apart, 1 / rounding
+    foot, peak = 1 - abs(left) * sharpness, 1 - apart * sharpness
+    left, foot, peak = left + abs(left), foot + abs(foot), peak + abs(peak)  # Twice each, or zero.
+    corners = foot * foot * foot - 2 * (peak * peak * peak)
+    return (left + corners * (rounding / 24)) * (1.5 / (3 - rounding))
 
 
 def solve_lower(lower: Tensor, rhs: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Every use of a private name of torch, GPyTorch or linear_operator.
 
 Look here first when one of them is upgraded. The hooks that linear_operator documents for
-subclasses, such as ``_matmul``, are not listed. BoTorch's are in ``botorch/_model.py``, since
+subclasses, such as ``_matmul``, are not listed. BoTorch's are in ``botorch/_upstream.py``, since
 importing it changes the process, and Numba's one is in ``_elimination/jit.py``.
 """
 

@@ -153,6 +153,19 @@ def assert_matches_twin(model, queries, kernel=None, tolerance=1e-8):
         assert_close(posterior.covariance_matrix, covariance, tolerance)
 
 
+def hats_about_a_trend(a, b, kernel):
+    hats, w, d = kernel.variance, kernel.interaction, a.size(-1)
+    for j in range(d):
+        one = (each[..., j, None] for each in (a, b, kernel.lengthscale))
+        hats = hats * (1 - w + w * rounded_hat(*one, kernel.rounding))
+    typical = (kernel.lengthscale / kernel.sides).prod(-1, keepdim=True) ** (1 / d)
+    u, v = (12**0.5 * typical * (x - kernel.centre) / kernel.lengthscale for x in (a, b))
+    p, q = ((z**2 - 1) * (1.25 / d) ** 0.5 for z in (u, v))
+    bowls = p.sum(-1, keepdim=True) @ q.sum(-1, keepdim=True).mT
+    terms = u @ v.mT / d, p @ q.mT, bowls, (u @ v.mT / d) ** 2
+    return hats + sum(s * term for s, term in zip(kernel.trend.split(1, -1), terms, strict=True))
+
+
 def formula(kernel):
     """Return `k(a, b)` for a tree of kernels, with ours written out from their definitions."""
 
@@ -170,6 +183,8 @@ def formula(kernel):
             return kernel(a, b).to_dense()
         if kernel.active_dims is not None:
             a, b = a[..., kernel.active_dims], b[..., kernel.active_dims]
+        if hasattr(kernel, "trend"):
+            return hats_about_a_trend(a, b, kernel)
         if hasattr(kernel, "rounding"):
             return rounded_hat(a, b, kernel.lengthscale, kernel.rounding)
         if hasattr(kernel, "q"):

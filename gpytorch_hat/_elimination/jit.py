@@ -48,10 +48,15 @@ def routine(function: _Function) -> _Function:
     return cast(_Function, compiled)
 
 
-def subroutine(function: _Function) -> _Function:
+def subroutine(function: _Function, **options: Any) -> _Function:
     """Compile a function that only compiled code calls."""
-    options = {"no_cpython_wrapper": True, "forceinline": True, **_OPTIONS}
+    options |= {"no_cpython_wrapper": True, "forceinline": True, **_OPTIONS}
     return cast(_Function, numba.njit(**options)(function))
+
+
+def summing_subroutine(function: _Function) -> _Function:
+    """Compile a subroutine whose sums may be taken in any order, so that they are vectorised."""
+    return subroutine(function, fastmath={"reassoc", "nsz", "contract"})
 
 
 def in_threads(function: Callable[..., _Result], threads: int, *arguments: Any) -> list[_Result]:

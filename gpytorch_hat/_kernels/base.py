@@ -8,14 +8,14 @@ from typing import Any, ClassVar, Self
 import torch
 from gpytorch import Module
 from gpytorch.distributions import MultivariateNormal
-from gpytorch.kernels import AdditiveKernel, Kernel, ProductKernel, ScaleKernel
+from gpytorch.kernels import AdditiveKernel, Kernel, ProductKernel
 from gpytorch.lazy import LazyEvaluatedKernelTensor
 from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrategy
 from linear_operator.operators import DiagLinearOperator, LinearOperator, to_linear_operator
 from torch import Tensor
 
 from .._errors import require_float64
-from .._operators.dense import active_columns
+from .._operators.dense import active_columns, is_scale
 from .._operators.pointwise import KernelOperator
 from .._upstream import was_made_with_gradients
 from .strategy import ExactPredictionStrategy
@@ -167,7 +167,7 @@ class ExactKernel(NeedsFloat64, Kernel):
 
 def is_exact(kernel: Kernel) -> bool:
     """Whether a kernel is one of the package's, scaled or not."""
-    if type(kernel).forward is ScaleKernel.forward:
+    if is_scale(kernel):
         return is_exact(kernel.base_kernel)
     return isinstance(kernel, ExactKernel)
 

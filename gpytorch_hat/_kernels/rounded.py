@@ -1,6 +1,5 @@
 """The hat with its corners rounded off."""
 
-import functools
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor
 
 from .._operators.compact_support import CompactOperator
 from .._operators.pointwise import KernelOperator, Support
+from .._operators.rounded_matrix import rounded_matrix, rounded_values
 from .compact import CompactKernel
 from .constraints import LogInterval
 
@@ -60,16 +60,19 @@ class RoundedHatLinearOperator(CompactOperator):
     """The product of rounded hats; ``parameter`` holds the lengthscales, then the rounding."""
 
     is_correlation = True
-    copies_per_column = 13
+    copies_per_column = 0
 
     def support(self) -> Support:
         return self._box(self.parameter[..., :-1] * (1 + self.parameter[..., -1:]))
 
     def _values(self, a: Tensor, b: Tensor, parameter: Tensor) -> Tensor:
+        return rounded_values(a, b, self._in_full(parameter))
+
+    def _matrix(self) -> Tensor:
+        return rounded_matrix(self.x1, self.x2, self._in_full(self.parameter))
+
+    def _in_full(self, parameter: Tensor) -> Tensor:
+        """Give each column its lengthscale, and add an interaction of one."""
         lengthscale, rounding = parameter[..., :-1], parameter[..., -1:]
-        apart = (a - b).abs() / lengthscale
-        left = 1 - apart
-        foot, peak = (rounding - left.abs()).relu_(), (rounding - apart).relu_()
-        corners = torch.add(foot**3, peak**3, alpha=-2)
-        factors = torch.addcdiv(left.relu(), corners, 6 * rounding**2) / (1 - rounding / 3)
-        return functools.reduce(torch.mul, factors.unbind(-1))
+        lengthscale = lengthscale.expand(*parameter.shape[:-1], self.x1.size(-1))
+        return torch.cat([lengthscale, rounding, torch.ones_like(rounding)], -1)

@@ -77,17 +77,7 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
         size = _BYTES_PER_QUERY * test_mean.numel()
         require_memory(size, test_mean.device, "This prediction", "Ask for fewer points at a time.")
         prior = _operator(test_prior).square()
-        keeps_graph = torch.is_grad_enabled() and settings.detach_test_caches.off()
-        with torch.set_grad_enabled(keeps_graph):
-            train, residual = self._training_data(train_mean, _operator(train_prior))
-            train = train if keeps_graph else train.detach()
-
-            def solve() -> Tensor:
-                return train.system().solve(residual.unsqueeze(-1))
-
-            key = [*train.representation(), residual]
-            weights = solve() if keeps_graph else self._weights.get(key, solve)
-
+        train, weights = self.solve(train_mean, train_prior)
         batch, dtype = broadcast(prior.batch_shape, train.batch_shape), prior.dtype
         cross = prior.compact().cross(train.prior.compact())
         skipped = settings.skip_posterior_variances.on()
@@ -103,6 +93,19 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
             shape = *batch, *prior.shape[-2:]
             return mean, ZeroLinearOperator(*shape, dtype=dtype, device=mean.device)
         return mean, PosteriorLinearOperator(prior, train)
+
+    def solve(self, mean: Tensor, prior: Any) -> tuple[NoisyLinearOperator, Tensor]:
+        """Return the noisy training covariance and the mean's weights, given the prior there."""
+        keeps_graph = torch.is_grad_enabled() and settings.detach_test_caches.off()
+        with torch.set_grad_enabled(keeps_graph):
+            train, residual = self._training_data(mean, _operator(prior))
+            train = train if keeps_graph else train.detach()
+
+            def weights() -> Tensor:
+                return train.system().solve(residual.unsqueeze(-1))
+
+            key = [*train.representation(), residual]
+            return train, weights() if keeps_graph else self._weights.get(key, weights)
 
     def _training_data(
         self, mean: Tensor, prior: KernelOperator

@@ -8,7 +8,6 @@ from gpytorch.kernels import (
     AdditiveKernel,
     Kernel,
     ProductKernel,
-    ScaleKernel,
 )
 from gpytorch.lazy import LazyEvaluatedKernelTensor
 from linear_operator.operators import (
@@ -22,7 +21,7 @@ from linear_operator.operators import (
 )
 from torch import Tensor
 
-from .._operators.dense import active_columns, kernel_matrix
+from .._operators.dense import active_columns, is_scale, kernel_matrix
 from .._operators.exact import ExactLinearOperator, as_exact
 from .._operators.pointwise import KernelOperator, PointwiseOperator, SumKernelOperator
 from .._operators.product import ProductOperator
@@ -93,7 +92,7 @@ def split_terms(kernel: Kernel, inputs: list[Tensor]) -> list[tuple[Kernel, Poin
 
     The kernel's own ``active_dims`` have been taken from the inputs already.
     """
-    if type(kernel) is ScaleKernel:
+    if is_scale(kernel):
         scale = kernel.outputscale[..., None, None]
         return [(leaf, term.mul(scale)) for leaf, term in split_terms(kernel.base_kernel, inputs)]
     if type(kernel) in (AdditiveKernel, SumKernel):
@@ -111,7 +110,7 @@ def split_terms(kernel: Kernel, inputs: list[Tensor]) -> list[tuple[Kernel, Poin
 
 def observe(kernel: Kernel, x: Tensor) -> None:
     """Show training inputs, less the kernel's inactive columns, to the bounded kernels in it."""
-    if type(kernel) is ScaleKernel:
+    if is_scale(kernel):
         observe(kernel.base_kernel, x)
     elif type(kernel) in (AdditiveKernel, ProductKernel):
         _observe_parts(kernel, x)
@@ -169,7 +168,7 @@ def _evaluate_kernel(lazy: LazyEvaluatedKernelTensor) -> LinearOperator:
 
 
 def _has_exact_term(kernel: Kernel) -> bool:
-    if type(kernel) is ScaleKernel:
+    if is_scale(kernel):
         return _has_exact_term(kernel.base_kernel)
     if type(kernel) in (AdditiveKernel, ProductKernel):
         return any(map(_has_exact_term, kernel.kernels))

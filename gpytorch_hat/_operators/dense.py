@@ -89,13 +89,18 @@ class _Values(torch.nn.Module):
         return to_dense(self.kernel(a, b, diag=True) if diag else kernel_matrix(self.kernel, a, b))
 
 
+def is_scale(kernel: Kernel) -> bool:
+    """Whether a kernel is evaluated as a ``ScaleKernel`` is."""
+    return type(kernel).forward is ScaleKernel.forward
+
+
 def kernel_matrix(kernel: Kernel, x1: Tensor, x2: Tensor, **options: Any) -> LinearOperator:
     """Evaluate any kernel on inputs from which its inactive columns have been taken.
 
     Stock sums and products are taken apart here, since GPyTorch would switch a setting to evaluate
     their parts, and multiply them through approximate roots.
     """
-    if type(kernel) is ScaleKernel and not options:
+    if is_scale(kernel) and not options:
         return kernel_matrix(kernel.base_kernel, x1, x2).mul(kernel.outputscale[..., None, None])
     if type(kernel) in (AdditiveKernel, ProductKernel):
         parts = [

@@ -19,8 +19,8 @@ class CholeskyFactor(Factor):
 
     def __init__(self, covariance: Covariance) -> None:
         matrix = covariance.terms[0].matrix.detach()
-        self._lower, failed = torch.linalg.cholesky_ex(matrix)
-        roots = self._lower.diagonal(0, -2, -1)
+        self.lower, failed = torch.linalg.cholesky_ex(matrix)
+        roots = self.lower.diagonal(0, -2, -1)
         roots.masked_fill_(failed.bool().unsqueeze(-1), torch.nan)
         self.size = matrix.size(-1)
         self.logdet = log_determinant(roots.square(), matrix.diagonal(0, -2, -1))
@@ -28,12 +28,12 @@ class CholeskyFactor(Factor):
     def solve(self, rhs: Tensor) -> Tensor:
         if rhs.size(-1) > _MOST_COLUMNS:
             return torch.cat([self.solve(part) for part in rhs.split(_MOST_COLUMNS, -1)], -1)
-        return solve_upper(self._lower, solve_lower(self._lower, rhs))
+        return solve_upper(self.lower, solve_lower(self.lower, rhs))
 
     def gradients(
         self, logdet_weight: Tensor | None, left: Tensor, right: Tensor, needed: Collection[str]
     ) -> Gradients:
         by_matrix = left @ right.mT
         if logdet_weight is not None:
-            by_matrix.addcmul_(torch.cholesky_inverse(self._lower), logdet_weight[..., None, None])
+            by_matrix.addcmul_(torch.cholesky_inverse(self.lower), logdet_weight[..., None, None])
         return {"terms.0.matrix": by_matrix, "noise": by_matrix.diagonal(dim1=-2, dim2=-1)}

@@ -1,5 +1,7 @@
 """A surrogate for Bayesian optimisation. This needs BoTorch (the ``botorch`` extra)."""
 
+from . import _paths  # noqa: F401
+from ._kernel import SurrogateKernel
 from ._model import HatSingleTaskGP, accept_kinks
 
-__all__ = ["HatSingleTaskGP", "accept_kinks"]
+__all__ = ["HatSingleTaskGP", "SurrogateKernel", "accept_kinks"]

@@ -1,4 +1,4 @@
-"""The surrogate's kernel, likelihood and priors, for standardised outcomes."""
+"""The surrogate's search box, priors and likelihood, and its kernel for one column."""
 
 import math
 from functools import partial
@@ -18,14 +18,19 @@ from .._kernels.rounded import RoundedHatKernel
 _LEAST_SPAN = 0.01  # Inputs that span less of the unit cube are in a unit of their own.
 
 
+def search_box(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Return two corners: the unit cube's where the inputs lie in it, and otherwise their own."""
+    low, high = x.amin(-2, keepdim=True), x.amax(-2, keepdim=True)
+    span = high - low
+    in_cube = (low >= 0) & (high <= 1) & ((span >= _LEAST_SPAN) | (span == 0))
+    return low * ~in_cube, torch.where(in_cube, 1, high)
+
+
 class _InCube(CompactKernel):
     """Bounds its lengthscales for a search of the unit cube, if the inputs lie in it."""
 
     def _gap_points(self, x: Tensor) -> Tensor:
-        low, high = x.amin(-2, keepdim=True), x.amax(-2, keepdim=True)
-        span = high - low
-        in_cube = (low >= 0) & (high <= 1) & ((span >= _LEAST_SPAN) | (span == 0))
-        return torch.cat([x, low * ~in_cube, torch.where(in_cube, 1, high)], -2)
+        return torch.cat([x, *search_box(x)], -2)
 
     def _extent(self, x: Tensor, bound: Tensor) -> Extent:
         bound, span, _ = super()._extent(x, bound)
@@ -33,42 +38,55 @@ class _InCube(CompactKernel):
 
 
 class _CubeKernel(_InCube, RoundedHatKernel):
-    """The rounded hat, for a search of the unit cube."""
+    """The rounded hat, for a search of the unit cube, as formats 1 to 3 saved it."""
 
 
 class _CubeHatKernel(_InCube, HatKernel):
     """The plain hat, for a search of the unit cube."""
 
 
-def default_kernel(x: Tensor, batch: torch.Size, rounded: bool) -> ScaleKernel:
-    """Return the kernel for transformed inputs; ``batch`` may end with a dimension of outputs."""
+class _ScaledHat(ScaleKernel):
+    """Has its hat's ``lengthscale``, where code for BoTorch's default kernel looks for it."""
+
+    @property
+    def lengthscale(self) -> Tensor:
+        return self.base_kernel.lengthscale
+
+    @lengthscale.setter
+    def lengthscale(self, value: Tensor | float) -> None:
+        self.base_kernel.lengthscale = value
+
+
+def scaled_hat(x: Tensor, batch: torch.Size, rounded: bool = False) -> ScaleKernel:
+    """Return a hat with priors, for transformed inputs."""
     kind = _CubeKernel if rounded else _CubeHatKernel
     base = kind(ard_num_dims=x.size(-1), batch_shape=batch, skip_outages=False)
     # The priors are centred on the start, so it must be fixed before a retry draws from them.
-    base.observe(x.unsqueeze(-3) if len(batch) > x.dim() - 2 else x)
+    base.observe(x)
     base._history = None
-    _add_prior(base, "raw_lengthscale", 1.2)
+    add_prior(base, "raw_lengthscale", 1.2)
     if rounded:
-        _add_prior(base, "raw_rounding", 1.5)
-    kernel = ScaleKernel(base, outputscale_constraint=_interval(1e-6, 1, 1e4), batch_shape=batch)
-    _add_prior(kernel, "raw_outputscale", 1.0)
+        add_prior(base, "raw_rounding", 1.5)
+    kernel = _ScaledHat(base, outputscale_constraint=interval(1e-6, 1, 1e4), batch_shape=batch)
+    add_prior(kernel, "raw_outputscale", 1.0)
     return kernel
 
 
 def default_likelihood(batch: torch.Size) -> GaussianLikelihood:
     """Return a likelihood that can tell a deterministic objective from a noisy one."""
     likelihood = GaussianLikelihood(
-        noise_constraint=_interval(1e-8, math.exp(-10), 1e4), batch_shape=batch
+        noise_constraint=interval(1e-8, math.exp(-10), 1e4), batch_shape=batch
     )
-    _add_prior(likelihood.noise_covar, "raw_noise", 4.0)
+    add_prior(likelihood.noise_covar, "raw_noise", 4.0)
     return likelihood
 
 
-def _interval(lower: float, start: float, upper: float) -> LogInterval:
+def interval(lower: float, start: float, upper: float) -> LogInterval:
+    """Return a constraint whose raw zero means ``start``."""
     return LogInterval(*torch.tensor([lower, upper, start], dtype=torch.float64))
 
 
-def _add_prior(module: Module, raw: str, deviation: float) -> None:
+def add_prior(module: Module, raw: str, deviation: float) -> None:
     """Centre a parameter on its start. Its raw value is its logarithm, near enough."""
     # GPyTorch's own closures for a name cannot be pickled.
     module.register_prior(

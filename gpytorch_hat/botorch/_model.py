@@ -3,13 +3,13 @@
 import contextlib
 import itertools
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 from warnings import WarningMessage
 
 import torch
 from botorch.exceptions import ModelFittingError
-from botorch.fit import DEFAULT_WARNING_HANDLER, _fit_fallback
+from botorch.fit import DEFAULT_WARNING_HANDLER
 from botorch.models import SingleTaskGP
 from botorch.optim.core import OptimizationResult, OptimizationStatus
 from botorch.utils.types import DEFAULT
@@ -20,15 +20,19 @@ from gpytorch.means import Mean
 from gpytorch.mlls import ExactMarginalLogLikelihood, MarginalLogLikelihood
 from torch import Tensor
 
-from .._exact_gp import exact_posterior, exact_prior, predicts_exactly
+from .._exact_gp import exact_prior, predicts_exactly
 from .._fitting.fit import fit
 from .._kernels.base import NeedsFloat64
-from .._kernels.compact import CompactKernel
 from .._kernels.hat import HatKernel
-from ._defaults import default_kernel, default_likelihood
+from .._operators.memo import Memo
+from ._defaults import default_likelihood, scaled_hat
+from ._kernel import SurrogateKernel
+from ._posterior import Solved, posterior
+from ._upstream import describe_outputs, fit_with_retries
 
 _FIT_TOLERANCE = 1e-4  # The relative gain in an iteration at which fitting stops.
 _NOISY_START = 0.1  # The noise that a second fit starts from.
+_ROWS_FOR_TWO_PEAKS = 5  # For each hyperparameter; with fewer, a second fit seldom ends higher.
 
 
 class HatSingleTaskGP(NeedsFloat64, SingleTaskGP):
@@ -70,7 +74,8 @@ class HatSingleTaskGP(NeedsFloat64, SingleTaskGP):
             rounded = train_X.size(-1) > 1 if rounded is None else rounded
             with torch.no_grad():
                 x = self.transform_inputs(train_X, input_transform)
-                covar_module = default_kernel(x, batch, rounded)
+            x = x.unsqueeze(-3) if train_Y.size(-1) > 1 else x
+            covar_module = _surrogate_kernel(x, batch) if rounded else scaled_hat(x, batch)
         elif rounded is not None:
             raise ValueError("rounded chooses the default kernel, so it excludes a covar_module.")
         super().__init__(
@@ -84,25 +89,20 @@ class HatSingleTaskGP(NeedsFloat64, SingleTaskGP):
             input_transform,
         )
         if own_kernel:
-            self._describe_outputs()
-
-    def _describe_outputs(self) -> None:
-        """Tell ``subset_output`` where each tensor has its outputs."""
-        self._subset_batch_dict = {
-            name: len(self._aug_batch_shape) - 1
-            for name, tensor in self.state_dict().items()
-            if name.startswith(("likelihood.", "mean_module.", "covar_module.")) and tensor.dim()
-        }
+            describe_outputs(self)
 
     @property
-    def _own_kernel(self) -> CompactKernel | None:
-        """The unscaled kernel, unless it is the user's."""
-        is_own = hasattr(self.covar_module, "raw_outputscale_prior")
-        return self.covar_module.base_kernel if is_own else None
+    def _has_own_hat(self) -> bool:
+        """Whether the kernel is a ``scaled_hat``, and so not the user's."""
+        return hasattr(self.covar_module, "raw_outputscale_prior")
+
+    @cached_property
+    def _solved(self) -> Memo[Solved]:
+        return Memo()
 
     def __call__(self, *inputs: Tensor, **kwargs: Any) -> MultivariateNormal:
         if predicts_exactly(self):
-            return exact_posterior(self, *inputs)
+            return posterior(self, inputs[0], self._solved)
         return super().__call__(*inputs, **kwargs)
 
     def forward(self, x: Tensor) -> MultivariateNormal:
@@ -110,18 +110,12 @@ class HatSingleTaskGP(NeedsFloat64, SingleTaskGP):
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
         """Take on the default kernel that the state was saved with, which its keys tell."""
-        own, base = self._own_kernel, f"{prefix}covar_module.base_kernel."
-        if own is not None and f"{base}raw_lengthscale" in state:
-            saved = {key.removeprefix(base) for key in state if key.startswith(base)}
-            if saved != set(own.state_dict()):
-                like, batch = own.raw_lengthscale, own.batch_shape
-                if "raw_lengthscale_prior.loc" in saved:
-                    x = like.new_zeros(0, like.size(-1))  # The state brings the bounds.
-                    kernel = default_kernel(x, batch, "raw_rounding" in saved).base_kernel
-                else:  # Format 1, above 300 points.
-                    kernel = HatKernel(batch_shape=batch)
-                self.covar_module.base_kernel = kernel.to(like).train(own.training)
-                self._describe_outputs()
+        own, start = self.covar_module, f"{prefix}covar_module."
+        saved = {key.removeprefix(start) for key in state if key.startswith(start)}
+        is_own = self._has_own_hat or isinstance(own, SurrogateKernel)
+        if is_own and saved != set(own.state_dict()) and (kernel := _kernel_like(own, saved)):
+            self.covar_module = kernel.train(own.training)
+            describe_outputs(self)
         super()._load_from_state_dict(state, prefix, *args)
 
     def custom_fit(
@@ -134,15 +128,18 @@ class HatSingleTaskGP(NeedsFloat64, SingleTaskGP):
         options = dict(optimizer_kwargs or {})
         is_stock = not any(kwargs.get(name) for name in ("optimizer", "closure"))
         is_plain = type(mll) is ExactMarginalLogLikelihood and set(options) <= {"callback"}
-        if isinstance(self._own_kernel, HatKernel) and is_stock and is_plain:
+        is_line = self._has_own_hat and isinstance(self.covar_module.base_kernel, HatKernel)
+        if is_line and is_stock and is_plain:
             return self._scan(mll, options.get("callback"))
         if is_stock and not options.get("options"):  # BoTorch's batched L-BFGS-B also has `factr`.
-            batched = {"factr": None} if self._aug_batch_shape.numel() > 1 else {}
+            batched = {"factr": None} if self.train_targets[..., 0].numel() > 1 else {}
             options["options"] = {"ftol": _FIT_TOLERANCE, **batched}
         kwargs.setdefault("warning_handler", accept_kinks)
-        climb = partial(_fit_fallback, mll, optimizer_kwargs=options, **kwargs)
+        climb = partial(fit_with_retries, mll, optimizer_kwargs=options, **kwargs)
         noise = getattr(self.likelihood, "noise_covar", None)
-        if hasattr(noise, "raw_noise_prior") and self.likelihood.raw_noise.requires_grad:
+        is_learned = hasattr(noise, "raw_noise_prior") and self.likelihood.raw_noise.requires_grad
+        n, d = self.train_inputs[0].shape[-2:]
+        if is_learned and n >= _ROWS_FOR_TWO_PEAKS * (d + 8):
             return self._climb_twice(mll, climb)
         return climb()
 
@@ -190,6 +187,26 @@ class HatSingleTaskGP(NeedsFloat64, SingleTaskGP):
 
         fit(self, callback=None if callback is None else report, progress=False)
         return mll.eval()
+
+
+def _surrogate_kernel(x: Tensor, batch: torch.Size) -> SurrogateKernel:
+    kernel = SurrogateKernel(x.size(-1), batch).to(x)
+    kernel.observe(x)
+    return kernel
+
+
+def _kernel_like(own: Kernel, keys: set[str]) -> Kernel | None:
+    """Return the default kernel whose state has these keys, in the shape of ``own``."""
+    like, batch = getattr(own, "base_kernel", own).raw_lengthscale, own.batch_shape
+    x = like.new_zeros(0, like.size(-1))  # The state brings the bounds.
+    if "raw_trend" in keys:
+        return _surrogate_kernel(x, batch)
+    if not {"base_kernel.raw_lengthscale", "raw_outputscale_prior.loc"} <= keys:
+        return None
+    kernel = scaled_hat(x, batch, rounded="base_kernel.raw_rounding" in keys)
+    if "base_kernel.raw_lengthscale_prior.loc" not in keys:  # Format 1, above 300 points.
+        kernel.base_kernel = HatKernel(batch_shape=batch)
+    return kernel.to(like)
 
 
 def accept_kinks(warning: WarningMessage) -> bool:
