@@ -49,7 +49,7 @@ for request in (
     lambda: fit(HatGP(torch.rand(20_000, 6, dtype=torch.float64), plane[:, 0])),
     lambda: log_likelihood(product(200_000, 5000.0)),
     lambda: log_likelihood(product(1_000_000, 200.0)),
-    lambda: fit(Tutorial(plane[:3000], plane[:3000, 0], RoundedHatKernel())),
+    lambda: fit(Tutorial(plane[:6000], plane[:6000, 0], RoundedHatKernel())),
     lambda: fit(Tutorial(plane, plane[:, 0], RBFKernel())),
     lambda: deformation(Tutorial(plane, plane[:, 0], RBFKernel())),
     lambda: model(plane[:, 0]).covariance_matrix,
@@ -113,7 +113,7 @@ def test_fit_raises_if_only_the_gradient_would_not_fit(monkeypatch):
     x = torch.rand(1500, 2, dtype=torch.float64)
     model = Tutorial(x, wave(x[:, 0]), RoundedHatKernel())
     state = copy.deepcopy(model.state_dict())
-    monkeypatch.setattr(_errors, "available_memory", lambda: 300e6)
+    monkeypatch.setattr(_errors, "available_memory", lambda: 120e6)
     with pytest.raises(MemoryError, match="1,500 x 1,500"):
         fit(model)
     assert model.training

@@ -60,7 +60,7 @@ class RoundedHatLinearOperator(CompactOperator):
     """The product of rounded hats; ``parameter`` holds the lengthscales, then the rounding."""
 
     is_correlation = True
-    copies_per_column = 0
+    saved_copies, copies_per_column = 4, 0
 
     def support(self) -> Support:
         return self._box(self.parameter[..., :-1] * (1 + self.parameter[..., -1:]))

@@ -83,7 +83,8 @@ class PointwiseOperator(KernelOperator):
     # Matern's order, if that is the kernel, or zero for a hat.
     order: float | None = None
     is_correlation = False  # Whether `values(a, a)` is one.
-    copies_per_column = 4  # Matrices that autograd keeps for each input column.
+    saved_copies = 0  # Matrices that autograd keeps,
+    copies_per_column = 4  # and those that it adds for each input column.
 
     def __init__(self, scale: Tensor, parameter: Tensor, *inputs: Tensor, **options: Any) -> None:
         args = [scale, parameter, *inputs]
@@ -157,7 +158,8 @@ class PointwiseOperator(KernelOperator):
 
     def to_dense(self) -> Tensor:
         self.validate()
-        self._require_memory(NO_STRUCTURE, self.copies_per_column * self.x1.size(-1))
+        saved = self.saved_copies + self.copies_per_column * self.x1.size(-1)
+        self._require_memory(NO_STRUCTURE, saved)
         return self.scale * self._matrix().to(self.dtype)
 
     def _matrix(self) -> Tensor:

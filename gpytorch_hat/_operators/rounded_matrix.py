@@ -126,7 +126,9 @@ class _Loops:
             return totals
 
         shares = in_threads(run, len(self._parts), self._parts)
-        by_rows, by_columns, by_parameter = map(sum, zip(*shares, strict=True))
+        by_rows, by_columns, by_parameter = (
+            functools.reduce(np.add, each) for each in zip(*shares, strict=True)
+        )
         found = zip((by_rows, by_columns.swapaxes(1, 2), by_parameter), self._shapes, strict=True)
         return tuple(torch.from_numpy(each.reshape(shape)) for each, shape in found)
 

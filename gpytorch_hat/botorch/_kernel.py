@@ -53,6 +53,7 @@ class SurrogateKernel(ExactKernel):
     is_stationary = False
     centre: Tensor
     sides: Tensor
+    has_box: Tensor
 
     def __init__(
         self,
@@ -168,7 +169,7 @@ def _set_whitened(kernel: SurrogateKernel, value: Tensor) -> None:
 class SurrogateOperator(PointwiseOperator):
     """The inputs are centred and stretched, and ``parameter`` is that of ``rounded_matrix``."""
 
-    copies_per_column = 0
+    saved_copies, copies_per_column = 4, 0
 
     def _values(self, a: Tensor, b: Tensor, parameter: Tensor) -> Tensor:
         return rounded_values(a, b, parameter)

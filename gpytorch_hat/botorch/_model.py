@@ -36,11 +36,10 @@ _ROWS_FOR_TWO_PEAKS = 5  # For each hyperparameter; with fewer, a second fit sel
 
 
 class HatSingleTaskGP(NeedsFloat64, SingleTaskGP):
-    """BoTorch's ``SingleTaskGP``, with defaults for objectives that have kinks and plateaus.
+    """BoTorch's ``SingleTaskGP``, with a kernel that learns the objective's roughness and trend.
 
-    The kernel is a scaled :class:`~gpytorch_hat.RoundedHatKernel`, so the data choose how rough
-    it is. Its lengthscales bridge every gap, those to the faces of the unit cube included. Learned
-    noise may fall to 1e-8 of the outcomes' variance. All have weak log-normal priors.
+    That is :class:`SurrogateKernel`. Learned noise may fall to 1e-8 of the outcomes' variance, and
+    has a weak log-normal prior.
 
     With one input column the kernel is by default the plain :class:`~gpytorch_hat.HatKernel`,
     which is sparse at any size, and ``fit_gpytorch_mll`` searches its lengthscale by
@@ -50,9 +49,11 @@ class HatSingleTaskGP(NeedsFloat64, SingleTaskGP):
     ``train_Y`` and any ``train_Yvar`` are ``(*batch, n, m)``.
 
     Args:
-        rounded: Whether the hat is rounded, at a cost of :math:`n^3`; by default, if ``d > 1``.
-            A ``state_dict`` restores the choice that it was saved with.
+        rounded: Whether to use :class:`SurrogateKernel`, at a cost of :math:`n^3`; by default, if
+            ``d > 1``. A ``state_dict`` restores the kernel that it was saved with.
     """
+
+    covar_module: Kernel
 
     def __init__(
         self,

@@ -70,4 +70,5 @@ def _solve(model: ExactGP) -> Solved:
     prior = update_strategy(model)
     train, weights = model.prediction_strategy.solve(prior.mean, prior.lazy_covariance_matrix)
     points, lower = train.prior.compact().x1, train.system().factor.lower
-    return Solved(*model.covar_module.arguments(), points, lower, weights.mT)
+    rates, parameter = model.covar_module.arguments()
+    return Solved(rates, parameter, points, lower, weights.mT)

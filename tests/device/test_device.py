@@ -32,6 +32,7 @@ from gpytorch_hat import (
     PeriodicHatKernel,
     SumKernel,
     WienerKernel,
+    _tensors,
     average,
     backtest,
     components,
@@ -43,6 +44,7 @@ from gpytorch_hat import (
     lml_profile,
     solver,
 )
+from gpytorch_hat._operators.rounded_matrix import rounded_matrix
 from gpytorch_hat._solvers.choose import factorize
 from gpytorch_hat._solvers.covariance import Covariance, DenseTerm
 
@@ -312,3 +314,15 @@ def test_a_batch_of_dense_factors_solves_half_a_million_columns(device):
     rhs = torch.randn(2, 2, 530_000, dtype=torch.float64).to(device)
     solution = factorize(Covariance((DenseTerm(matrix),)), ["dense"]).solve(rhs)
     assert_close((matrix @ solution).cpu(), rhs.cpu())
+
+
+def test_rounded_hats_about_a_trend_in_blocks(device, monkeypatch):
+    monkeypatch.setattr(_tensors, "_BLOCK", 1000)
+    operands = torch.rand(2, 30, 3), torch.rand(40, 3), 0.3 + torch.rand(2, 1, 10) / 2
+    results = []
+    for place in ("cpu", device):
+        moved = [each.double().to(place).requires_grad_() for each in operands]
+        matrix = rounded_matrix(*moved)
+        gradients = torch.autograd.grad(matrix.square().sum(), moved)
+        results.append([each.cpu() for each in (matrix, *gradients)])
+    assert_close(*results)
