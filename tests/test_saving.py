@@ -73,7 +73,9 @@ class TestFormat1:
         assert all(torch.equal(model.state_dict()[key], saved["state"][key]) for key in bounds)
 
 
-@pytest.mark.parametrize("path", sorted(SAVED.glob("format[2-9]/*")), ids=str)
+@pytest.mark.parametrize(
+    "path", sorted(p for p in SAVED.glob("format[2-9]/*") if "surrogate" not in p.name), ids=str
+)
 def test_later_formats_load_and_open_and_take_new_rows(path):
     name = path.name.removesuffix(".pt.gz")
     saved, model = read(path.parent.name, name), (MODELS | LATER)[name]()

@@ -4,7 +4,7 @@ import math
 from functools import partial
 
 import torch
-from gpytorch.kernels import ScaleKernel
+from gpytorch.kernels import Kernel, ScaleKernel
 from gpytorch.likelihoods import GaussianLikelihood
 from gpytorch.module import Module
 from gpytorch.priors import NormalPrior
@@ -70,6 +70,11 @@ def scaled_hat(x: Tensor, batch: torch.Size, rounded: bool = False) -> ScaleKern
     kernel = _ScaledHat(base, outputscale_constraint=interval(1e-6, 1, 1e4), batch_shape=batch)
     add_prior(kernel, "raw_outputscale", 1.0)
     return kernel
+
+
+def is_scaled_hat(kernel: Kernel) -> bool:
+    """Whether ``scaled_hat`` made a kernel, of whatever class a pickle has given it."""
+    return hasattr(kernel, "raw_outputscale_prior")
 
 
 def default_likelihood(batch: torch.Size) -> GaussianLikelihood:

@@ -1,38 +1,27 @@
 """``SingleTaskGP`` with this package's defaults and fast paths."""
 
-import contextlib
-import itertools
-from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
-from warnings import WarningMessage
 
 import torch
-from botorch.exceptions import ModelFittingError
-from botorch.fit import DEFAULT_WARNING_HANDLER
 from botorch.models import SingleTaskGP
-from botorch.optim.core import OptimizationResult, OptimizationStatus
 from botorch.utils.types import DEFAULT
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import Likelihood
 from gpytorch.means import Mean
-from gpytorch.mlls import ExactMarginalLogLikelihood, MarginalLogLikelihood
+from gpytorch.mlls import MarginalLogLikelihood
 from torch import Tensor
 
 from .._exact_gp import exact_prior, predicts_exactly
-from .._fitting.fit import fit
 from .._kernels.base import NeedsFloat64
 from .._kernels.hat import HatKernel
 from .._operators.memo import Memo
-from ._defaults import default_likelihood, scaled_hat
+from ._defaults import default_likelihood, is_scaled_hat, scaled_hat
+from ._fit import fit_surrogate
 from ._kernel import SurrogateKernel
 from ._posterior import Solved, posterior
-from ._upstream import describe_outputs, fit_with_retries
-
-_FIT_TOLERANCE = 1e-4  # The relative gain in an iteration at which fitting stops.
-_NOISY_START = 0.1  # The noise that a second fit starts from.
-_ROWS_FOR_TWO_PEAKS = 5  # For each hyperparameter; with fewer, a second fit seldom ends higher.
+from ._upstream import describe_outputs
 
 
 class HatSingleTaskGP(NeedsFloat64, SingleTaskGP):
@@ -92,14 +81,13 @@ class HatSingleTaskGP(NeedsFloat64, SingleTaskGP):
         if own_kernel:
             describe_outputs(self)
 
-    @property
-    def _has_own_hat(self) -> bool:
-        """Whether the kernel is a ``scaled_hat``, and so not the user's."""
-        return hasattr(self.covar_module, "raw_outputscale_prior")
-
     @cached_property
     def _solved(self) -> Memo[Solved]:
         return Memo()
+
+    def _clear_cache(self) -> None:
+        super()._clear_cache()
+        self._solved = Memo()
 
     def __call__(self, *inputs: Tensor, **kwargs: Any) -> MultivariateNormal:
         if predicts_exactly(self):
@@ -113,7 +101,7 @@ class HatSingleTaskGP(NeedsFloat64, SingleTaskGP):
         """Take on the default kernel that the state was saved with, which its keys tell."""
         own, start = self.covar_module, f"{prefix}covar_module."
         saved = {key.removeprefix(start) for key in state if key.startswith(start)}
-        is_own = self._has_own_hat or isinstance(own, SurrogateKernel)
+        is_own = is_scaled_hat(own) or isinstance(own, SurrogateKernel)
         if is_own and saved != set(own.state_dict()) and (kernel := _kernel_like(own, saved)):
             self.covar_module = kernel.train(own.training)
             describe_outputs(self)
@@ -126,68 +114,7 @@ class HatSingleTaskGP(NeedsFloat64, SingleTaskGP):
         **kwargs: Any,
     ) -> MarginalLogLikelihood:
         """Fit the hyperparameters; ``fit_gpytorch_mll`` calls this."""
-        options = dict(optimizer_kwargs or {})
-        is_stock = not any(kwargs.get(name) for name in ("optimizer", "closure"))
-        is_plain = type(mll) is ExactMarginalLogLikelihood and set(options) <= {"callback"}
-        is_line = self._has_own_hat and isinstance(self.covar_module.base_kernel, HatKernel)
-        if is_line and is_stock and is_plain:
-            return self._scan(mll, options.get("callback"))
-        if is_stock and not options.get("options"):  # BoTorch's batched L-BFGS-B also has `factr`.
-            batched = {"factr": None} if self.train_targets[..., 0].numel() > 1 else {}
-            options["options"] = {"ftol": _FIT_TOLERANCE, **batched}
-        kwargs.setdefault("warning_handler", accept_kinks)
-        climb = partial(fit_with_retries, mll, optimizer_kwargs=options, **kwargs)
-        noise = getattr(self.likelihood, "noise_covar", None)
-        is_learned = hasattr(noise, "raw_noise_prior") and self.likelihood.raw_noise.requires_grad
-        n, d = self.train_inputs[0].shape[-2:]
-        if is_learned and n >= _ROWS_FOR_TWO_PEAKS * (d + 8):
-            return self._climb_twice(mll, climb)
-        return climb()
-
-    def _climb_twice(
-        self, mll: MarginalLogLikelihood, climb: Callable[[], object]
-    ) -> MarginalLogLikelihood:
-        """Climb from the present noise and from a large one, and keep each output's better end.
-
-        A rough kernel can explain noise as signal, which makes a second, poorer peak.
-        """
-        parameters = list(self.parameters())
-        start = [raw.detach().clone() for raw in parameters]
-        climb()
-        if (self.likelihood.noise > _NOISY_START / 10).all():
-            return mll
-        first, first_value = [raw.detach().clone() for raw in parameters], self._objective(mll)
-        is_better = torch.zeros_like(first_value, dtype=torch.bool)
-        try:
-            for raw, value in zip(parameters, start, strict=True):
-                raw.data.copy_(value)
-            self.likelihood.noise = _NOISY_START
-            with contextlib.suppress(ModelFittingError):  # The first end stands.
-                climb()
-                is_better = self._objective(mll) > first_value
-        finally:
-            if any(raw.shape[: is_better.dim()] != is_better.shape for raw in parameters):
-                is_better = is_better.all()  # The outputs share a parameter.
-            for raw, value in zip(parameters, first, strict=True):
-                chosen = is_better[(..., *[None] * (raw.dim() - is_better.dim()))]
-                raw.data.copy_(raw.detach().where(chosen, value))
-        return mll.eval()
-
-    @torch.no_grad()
-    def _objective(self, mll: MarginalLogLikelihood) -> Tensor:
-        (x,) = mll.train().model.train_inputs
-        return mll(self(x), self.train_targets, self.transform_inputs(x))
-
-    def _scan(self, mll: MarginalLogLikelihood, callback: Any) -> MarginalLogLikelihood:
-        steps = itertools.count(1)
-
-        def report(_: object) -> None:
-            loss = -self._objective(mll).sum().item()
-            result = OptimizationResult(next(steps), loss, OptimizationStatus.RUNNING)
-            callback(dict(mll.named_parameters()), result)
-
-        fit(self, callback=None if callback is None else report, progress=False)
-        return mll.eval()
+        return fit_surrogate(mll, optimizer_kwargs or {}, **kwargs)
 
 
 def _surrogate_kernel(x: Tensor, batch: torch.Size) -> SurrogateKernel:
@@ -201,19 +128,9 @@ def _kernel_like(own: Kernel, keys: set[str]) -> Kernel | None:
     like, batch = getattr(own, "base_kernel", own).raw_lengthscale, own.batch_shape
     x = like.new_zeros(0, like.size(-1))  # The state brings the bounds.
     if "raw_trend" in keys:
-        return _surrogate_kernel(x, batch)
-    if not {"base_kernel.raw_lengthscale", "raw_outputscale_prior.loc"} <= keys:
-        return None
-    kernel = scaled_hat(x, batch, rounded="base_kernel.raw_rounding" in keys)
-    if "base_kernel.raw_lengthscale_prior.loc" not in keys:  # Format 1, above 300 points.
-        kernel.base_kernel = HatKernel(batch_shape=batch)
-    return kernel.to(like)
-
-
-def accept_kinks(warning: WarningMessage) -> bool:
-    """A ``warning_handler`` for ``fit_gpytorch_mll`` of any model with one of these kernels.
-
-    A hat's likelihood often peaks at a kink. The line search fails there, and by default BoTorch
-    then discards the fit and retries.
-    """
-    return "ABNORMAL" in str(warning.message) or DEFAULT_WARNING_HANDLER(warning)
+        kernel = _surrogate_kernel(x, batch)
+    else:
+        kernel = scaled_hat(x, batch, rounded="base_kernel.raw_rounding" in keys)
+        if "base_kernel.raw_lengthscale_prior.loc" not in keys:  # Format 1, above 300 points.
+            kernel.base_kernel = HatKernel(batch_shape=batch)
+    return kernel.to(like) if set(kernel.state_dict()) == keys else None

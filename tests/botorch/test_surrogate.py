@@ -21,7 +21,7 @@ from botorch.test_functions import Branin
 from gpytorch.kernels import Kernel, MaternKernel
 from gpytorch.priors import GammaPrior
 from helpers import assert_close, formula
-from released import PLANE, SAVED, SURROGATES, Y, load, predict, read, surrogate
+from released import PLANE, SAVED, SURROGATES, Y, predict, read, surrogate
 from surrogates import box, data, fitted, ours, stock
 
 from gpytorch_hat import DeformationMonitor, HatKernel, deformation, fit, lengthscale_bound
@@ -266,14 +266,24 @@ class TestHatSingleTaskGP:
         for each in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
             assert_close(each.posterior(PLANE + 0.2).mean, saved["mean"], 1e-7)
 
-    @pytest.mark.parametrize("name", SURROGATES)
-    def test_format_1_opens(self, name):
-        model, saved = load(name)
-        for each in (model, pickle.loads(read("format1", name)["pickle"])):
+    @pytest.mark.parametrize("path", sorted(SAVED.glob("format*/surrogate*")), ids=str)
+    def test_each_format_opens(self, path):
+        name = path.name.removesuffix(".pt.gz")
+        model, saved = SURROGATES[name](), read(path.parent.name, name)
+        model.load_state_dict(saved["state"])
+        for each in (model, pickle.loads(saved["pickle"])):
             assert_close(predict(each), saved["prediction"], 1e-7)
             again = SURROGATES[name]()
             again.load_state_dict(fitted(each).state_dict())
             assert_close(predict(again), predict(each), 1e-7)
+
+    def test_a_state_brings_its_search_box(self):
+        x, y = data(20, 2)
+        source, target = HatSingleTaskGP(3 * x, y), HatSingleTaskGP(x, y)
+        target.posterior(x + 1)
+        target.load_state_dict(source.state_dict())
+        few, many = (target.posterior((x + 1).repeat(k, 1)).mean[:20] for k in (1, 30))
+        assert_close(few, many, 1e-7)
 
     def test_one_more_point_changes_little(self):
         small, large, loaded = fitted(surrogate(300)), fitted(surrogate(301)), surrogate(301)
