@@ -64,11 +64,11 @@ def scaled_hat(x: Tensor, batch: torch.Size, rounded: bool = False) -> ScaleKern
     # The priors are centred on the start, so it must be fixed before a retry draws from them.
     base.observe(x)
     base._history = None
-    add_prior(base, "raw_lengthscale", 1.2)
+    _add_prior(base, "raw_lengthscale", 1.2)
     if rounded:
-        add_prior(base, "raw_rounding", 1.5)
+        _add_prior(base, "raw_rounding", 1.5)
     kernel = _ScaledHat(base, outputscale_constraint=interval(1e-6, 1, 1e4), batch_shape=batch)
-    add_prior(kernel, "raw_outputscale", 1.0)
+    _add_prior(kernel, "raw_outputscale", 1.0)
     return kernel
 
 
@@ -80,9 +80,10 @@ def is_scaled_hat(kernel: Kernel) -> bool:
 def default_likelihood(batch: torch.Size) -> GaussianLikelihood:
     """Return a likelihood that can tell a deterministic objective from a noisy one."""
     likelihood = GaussianLikelihood(
-        noise_constraint=interval(1e-8, math.exp(-10), 1e4), batch_shape=batch
+        noise_constraint=interval(1e-8, math.exp(-7), 1e4), batch_shape=batch
     )
-    add_prior(likelihood.noise_covar, "raw_noise", 4.0)
+    # From a start as high as the centre, a fit takes some deterministic ripples for noise.
+    _add_prior(likelihood.noise_covar, "raw_noise", 3.0, centre=2.0)
     return likelihood
 
 
@@ -91,11 +92,11 @@ def interval(lower: float, start: float, upper: float) -> LogInterval:
     return LogInterval(*torch.tensor([lower, upper, start], dtype=torch.float64))
 
 
-def add_prior(module: Module, raw: str, deviation: float) -> None:
-    """Centre a parameter on its start. Its raw value is its logarithm, near enough."""
+def _add_prior(module: Module, raw: str, deviation: float, centre: float = 0.0) -> None:
+    """Put a prior on a raw value: the logarithm of a parameter over its start, near enough."""
     # GPyTorch's own closures for a name cannot be pickled.
     module.register_prior(
-        f"{raw}_prior", NormalPrior(0.0, deviation), partial(_get, raw), partial(_set, raw)
+        f"{raw}_prior", NormalPrior(centre, deviation), partial(_get, raw), partial(_set, raw)
     )
 
 

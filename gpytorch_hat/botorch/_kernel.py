@@ -18,7 +18,7 @@ _SHORTEST, _LONGEST = 0.02, 1e3  # Lengthscales, in sides of the box.
 # The prior's standard deviations of the raw values, which are logarithms or logits. Those of the
 # lengthscales have a further part in common.
 _DEVIATIONS = {
-    "raw_lengthscale": 0.8,
+    "raw_lengthscale": 1.0,
     "raw_rounding": 1.5,
     "raw_interaction": 2.0,
     "raw_variance": 1.5,
@@ -61,9 +61,9 @@ class SurrogateKernel(ExactKernel):
         batch_shape: torch.Size | None = None,
         active_dims: Sequence[int] | None = None,
     ) -> None:
-        first = interval(_SHORTEST, 0.6 * math.sqrt(ard_num_dims), _LONGEST)
+        first = interval(_SHORTEST, 0.45 * math.sqrt(ard_num_dims), _LONGEST)
         super().__init__(ard_num_dims, batch_shape, active_dims, lengthscale_constraint=first)
-        self._add_parameter("raw_rounding", interval(0.005, 0.27, 1))
+        self._add_parameter("raw_rounding", interval(0.005, 0.38, 1))
         self._add_parameter("raw_interaction", interval(0.001, 0.73, 1))
         self._add_parameter("raw_variance", interval(0, 0.37, 1e4))
         self._add_parameter("raw_trend", interval(0, 0.135, 1e4), count=4)

@@ -104,7 +104,7 @@ class TestSurrogateKernel:
         kernel = SurrogateKernel(2, torch.Size([4000]))
         sample_all_priors(kernel)
         covariance = kernel.raw_lengthscale[:, 0].T.cov()
-        assert_close(covariance, 1 + 0.8**2 * torch.eye(2), 0.1)
+        assert_close(covariance, 1 + torch.eye(2), 0.1)
 
     @pytest.mark.parametrize("kind", ["tasks", "mixed"])
     def test_in_other_models(self, kind):
