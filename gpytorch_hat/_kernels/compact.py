@@ -305,4 +305,4 @@ def _first_share(x: Tensor) -> float:
     if d > 1:  # A start near the bound would leave most points without neighbours.
         return min(1, 300 / n)
     # A short run of Adam cannot climb far. Learned inducing points are sparser than their data.
-    return min(1 / 2 if x.requires_grad else 1 / 4, 20 / n)
+    return min(1 / 3 if x.requires_grad else 1 / 4, 20 / n)
