@@ -1,4 +1,4 @@
-"""The surrogate on a GPU. Its tensor operations there also run in ``tests/device``, on any machine."""
+"""The surrogate on a GPU. Without one, ``tests/device`` checks its kernel's tensor operations."""
 
 import copy
 
