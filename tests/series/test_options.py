@@ -237,7 +237,9 @@ class TestNewRowsAndSaving:
         other.set_train_data()
         assert len(other.train_inputs[1]) == 99
         other.set_train_data(PAST.time, PAST.flow, covariates=PAST)
-        assert_same(other.predict(AHEAD.time, AHEAD), expected, 0.2)
+        # A variance at its floor has risen to that of the 99 rows, and stays there.
+        change = other.predict(AHEAD.time, AHEAD) - expected
+        assert change.abs().max(axis=None) < 0.05 * PAST.flow.std()
 
 
 def test_a_state_of_other_covariates_or_another_transform_is_refused():
