@@ -74,17 +74,15 @@ def fit(
     if method not in get_args(Method):
         raise ValueError(f"method must be one of {get_args(Method)}, but got {method!r}.")
 
-    with _training(model), _undone_on_failure(model):
-        _reset_diverged(model)
-        with Progress(progress) as bar:
-            objective, lengthscales, stopped = _maximise(model, method, callback, bar)
-            bar.begin("checking", 1, 1)
-            floor = _noise_floor(objective)
-            with predicting_copy(model.eval()) as private:
-                log_likelihood, report = private.log_likelihood(), diagnose(private)
-                problems = find_problems(private, report, floor)
-                effects = covariate_effects(private)
-                summary = summarise(private, effects)
+    with _training(model), _undone_on_failure(model), Progress(progress) as bar:
+        objective, lengthscales, stopped = _maximise(model, method, callback, bar)
+        bar.begin("checking", 1, 1)
+        floor = _noise_floor(objective)
+        with predicting_copy(model.eval()) as private:
+            log_likelihood, report = private.log_likelihood(), diagnose(private)
+            problems = find_problems(private, report, floor)
+            effects = covariate_effects(private)
+            summary = summarise(private, effects)
 
     coordinates, columns = objective.coordinates, [length.column for length in lengthscales]
     room = np.minimum(
@@ -96,10 +94,18 @@ def fit(
     )
 
 
+def scan_without_verdict(model: ExactGP, callback: Callable[[ExactGP], object] | None) -> None:
+    """Run the default search of ``fit`` alone, for a caller that would discard the result."""
+    require_exact_gp(model)
+    with _training(model), _undone_on_failure(model), Progress(False) as bar:
+        _maximise(model, "scan", callback, bar)
+
+
 def _maximise(
     model: ExactGP, method: Method, callback: Callable[[ExactGP], object] | None, bar: Progress
 ) -> tuple[Objective, list[Lengthscale], bool]:
     """Search; under robust noise twice, with the rows weighted anew before and after each."""
+    _reset_diverged(model)
     measure_spread(model)
     reweight(model)
     for is_first in (True, False)[: 1 + is_robust(model)]:

@@ -56,11 +56,6 @@ class Objective:
             )
         return any(isinstance(term, CompactTerm) for term in (described.terms if described else ()))
 
-    @property
-    def has_other_terms(self) -> bool:
-        """Whether priors or added losses count, beside the likelihood."""
-        return bool([*self.model.named_priors(), *self.model.added_loss_terms()])
-
     def __call__(self, point: np.ndarray, with_data_fit: bool = False) -> Evaluation:
         """Evaluate at the nearest feasible point. Where that fails, the value is ``-inf``."""
         point = self.coordinates.clip(point)

@@ -2,7 +2,7 @@
 
 Candidates go to a solver together, as the members of a batch. The mean and the overall scale have
 closed forms, and the average information matrix (Gilmour, Thompson and Cullis) stands in for the
-Hessian, so that one factorisation gives a Newton step.
+Hessian, so that one factorisation gives a Newton step. Priors add their slopes and curvatures.
 """
 
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy.special import wrightomega
 from torch import Tensor
 
 from .._operators.exact import NoisyLinearOperator
@@ -20,6 +21,7 @@ from .._tensors import sorting, to_order
 from .._training_data import observations, prior
 from .objective import Objective
 from .optimizers import restart_point
+from .priors import LogPrior, SeparatePriors
 from .trials import Request, Trial
 
 _LEAST_FACTOR, _MOST_FACTOR = 0.01, 1e4  # By which one step may multiply a variance.
@@ -53,8 +55,10 @@ class _Sums(NamedTuple):
 class PlainSeries:
     """Gives the trials of an objective's series, and tells it of each better point."""
 
-    def __init__(self, objective: Objective, columns: Columns, x: Tensor) -> None:
-        self._objective, self.columns = objective, columns
+    def __init__(
+        self, objective: Objective, columns: Columns, x: Tensor, priors: SeparatePriors
+    ) -> None:
+        self._objective, self.columns, self._priors = objective, columns, priors
         self._level = objective.level[:, 0] * (columns.mean is not None)
         order, level = sorting(x), torch.tensor(self._level, device=x.device).unsqueeze(-1)
         self._x, self._y = to_order(x, order), to_order(objective.targets - level, order)
@@ -65,7 +69,7 @@ class PlainSeries:
         coordinates = objective.coordinates
         kinds = coordinates.is_variance & ~coordinates.is_noise, coordinates.is_noise
         scales, noises, means = (np.flatnonzero(each) for each in (*kinds, coordinates.is_mean))
-        has_others = len(coordinates.is_log) != 3 + len(means) or objective.has_other_terms
+        has_others = len(coordinates.is_log) != 3 + len(means)
         is_plain = len(scales) == len(noises) == 1 and len(means) <= 1 and not has_others
         if not is_plain or objective.targets.isnan().any():
             return None
@@ -77,10 +81,11 @@ class PlainSeries:
             _plain_inputs(objective, columns, coordinates.clip(objective.best_point + move))
             for move in (moves, -moves)
         )
+        priors = SeparatePriors.of(objective)
         coordinates.write(objective.best_point)
-        if first is None or second is None or not torch.equal(first, second):
+        if first is None or second is None or priors is None or not torch.equal(first, second):
             return None
-        return PlainSeries(objective, columns, first)
+        return PlainSeries(objective, columns, first, priors)
 
     def trials(self, requests: Sequence[Request]) -> list[Trial]:
         """Evaluate some points, each at its best mean and overall scale."""
@@ -130,20 +135,23 @@ class PlainSeries:
         )
         relative = points[:, variances] - points[:, [columns.scale]]
         misfit = np.maximum(sums.fits[:, :2].sum(1), 1e-300)
-        log_scale = np.clip(
-            np.log(misfit / n), (lower - relative).max(1), (upper - relative).min(1)
+        log_scale = _best_scale(
+            misfit, n, points[:, columns.scale], self._priors(rows, points), variances
         )
+        log_scale = np.clip(log_scale, (lower - relative).max(1), (upper - relative).min(1))
         scale = np.exp(log_scale)
         value = -(misfit / scale + sums.logdet + n * (np.log(2 * np.pi) + log_scale)) / 2
-        value = np.where(np.isfinite(value), value, -np.inf)
         best = points.copy()
         best[:, variances] = logs = relative + log_scale[:, None]
         if columns.mean is not None:
             best[:, columns.mean] = self._level[rows] + sums.mean
+        prior = self._priors(rows, np.where(np.isfinite(best), best, points))
+        value = np.where(np.isfinite(value + prior.value), value + prior.value, -np.inf)
         objective.record(rows, best, value)
 
         slopes = (sums.fits / scale[:, None] - sums.traces) / 2
         information = sums.information / (2 * scale[:, None, None])
+        _add_prior(slopes, information, prior, [*variances, columns.length])
         least = np.maximum(np.exp(lower - logs), _LEAST_FACTOR)
         most = np.minimum(np.exp(upper - logs), _MOST_FACTOR)
         change, gain, slope, curvature = _newton(slopes, information, least - 1, most - 1)
@@ -158,6 +166,29 @@ class PlainSeries:
         hope = gain * (2 + 6 * np.fmin(np.abs(change).max(1), 1))
         fields = best, restart, value + gain, value + hope, np.nan_to_num(gradient), curvature
         return list(map(Trial, rows.tolist(), *fields))
+
+
+def _best_scale(
+    misfit: np.ndarray, n: int, start: np.ndarray, prior: LogPrior, variances: list[int]
+) -> np.ndarray:
+    """Return the best log scale, with the log prior as a quadratic about ``start``.
+
+    Without a prior that is ``log(misfit / n)``.
+    """
+    slope = prior.slopes[:, variances].sum(1)
+    curvature = prior.curvatures[:, variances].sum(1) + 1e-12
+    level = np.log(misfit / (2 * curvature))
+    return level - np.log(wrightomega(level - start + (n / 2 - slope) / curvature))
+
+
+def _add_prior(
+    slopes: np.ndarray, information: np.ndarray, prior: LogPrior, columns: list[int]
+) -> None:
+    """Add a prior to the slopes and the information of the scale, the noise and the lengthscale."""
+    # Where a prior holds a variance up, the average information lacks up to that much curvature.
+    held = np.minimum(prior.slopes[:, columns], -slopes).clip(0) * [1, 1, 0]
+    information += (prior.curvatures[:, columns] + held)[..., None] * np.eye(3)
+    slopes += prior.slopes[:, columns]
 
 
 def _newton(

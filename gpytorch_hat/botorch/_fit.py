@@ -14,7 +14,7 @@ from botorch.optim.core import OptimizationResult, OptimizationStatus
 from gpytorch.mlls import ExactMarginalLogLikelihood, MarginalLogLikelihood
 from torch import Tensor
 
-from .._fitting.fit import fit
+from .._fitting.fit import scan_without_verdict
 from .._kernels.hat import HatKernel
 from ._defaults import is_scaled_hat
 from ._upstream import fit_with_retries
@@ -89,7 +89,7 @@ def _scan(mll: MarginalLogLikelihood, callback: Any) -> MarginalLogLikelihood:
         result = OptimizationResult(next(steps), loss, OptimizationStatus.RUNNING)
         callback(dict(mll.named_parameters()), result)
 
-    fit(mll.model, callback=None if callback is None else report, progress=False)
+    scan_without_verdict(mll.model, None if callback is None else report)
     return mll.eval()
 
 

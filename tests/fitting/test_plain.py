@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 from gpytorch.kernels import ScaleKernel
-from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
-from gpytorch.means import LinearMean, ZeroMean
-from gpytorch.priors import LogNormalPrior
+from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
+from gpytorch.means import ConstantMean, LinearMean, ZeroMean
+from gpytorch.priors import GammaPrior, HalfCauchyPrior, LogNormalPrior, NormalPrior, UniformPrior
 from helpers import LAYOUTS, Tutorial, Twin, layout, make, wave
 from hypothesis import given
 from hypothesis import strategies as st
@@ -77,12 +77,24 @@ def with_mean(mean):
     return build
 
 
+def with_prior(closure):
+    def build(x, y):
+        model = Tutorial(x, y)
+        model.covar_module.register_prior("prior", NormalPrior(0, 1), closure)
+        return model
+
+    return build
+
+
 @pytest.mark.parametrize(
     "build",
     [
         Warped,
         lambda x, y: Tutorial(x, y, likelihood=FixedNoiseGaussianLikelihood(0.1 + 0 * x)),
-        lambda x, y: Tutorial(x, y, ScaleKernel(HatKernel(lengthscale_prior=LogNormalPrior(0, 1)))),
+        lambda x, y: Tutorial(x, y, ScaleKernel(HatKernel(lengthscale_prior=UniformPrior(1, 9)))),
+        with_prior(lambda kernel: kernel.outputscale / kernel.base_kernel.lengthscale),
+        with_prior(lambda kernel: kernel.outputscale.expand(2)),
+        with_mean(ConstantMean(constant_prior=NormalPrior(0, 1))),
         lambda x, y: Tutorial(x, y, ScaleKernel(HatKernel()) + ScaleKernel(HatKernel())),
         with_mean(LinearMean(1)),
     ],
@@ -99,3 +111,48 @@ def test_a_zero_mean_is_fitted_as_by_the_general_search(monkeypatch):
     found = fit(build(x, y)).log_likelihood
     monkeypatch.setattr(PlainSeries, "of", lambda *_: None)
     assert found == pytest.approx(fit(build(x, y)).log_likelihood, abs=1)
+
+
+def two_series_with_priors(noise_prior):
+    """Each series has priors of its own, on two values and on a raw value."""
+    x, batch = torch.stack([layout("random", 60), 3 * layout("grid", 60)]), torch.Size([2])
+    hat = HatKernel(batch_shape=batch)
+    centres = torch.tensor([-1.0, 1.0])
+    hat.register_prior(
+        "prior", NormalPrior(centres.view(2, 1, 1), 0.5), lambda m: m.raw_lengthscale
+    )
+    kernel = ScaleKernel(
+        hat, outputscale_prior=GammaPrior(9.0, 9 * centres.exp()), batch_shape=batch
+    )
+    likelihood = GaussianLikelihood(noise_prior, batch_shape=batch)
+    return Tutorial(x.unsqueeze(-1), wave(x), kernel, likelihood, batch=[2])
+
+
+NOISE_PRIORS = [None, HalfCauchyPrior(0.01), LogNormalPrior(1.0, 0.1), GammaPrior(30.0, 1e4)]
+
+
+@pytest.mark.parametrize("noise_prior", NOISE_PRIORS)
+def test_trials_with_priors_end_where_the_objective_has_no_slope(noise_prior):
+    objective, series = plain(two_series_with_priors(noise_prior))
+    rows, points = [1, 0, 1], objective.best_point[[1, 0, 1]]
+    points[:, series.columns.length] += [0.11, 0.23, -0.37]
+    for _ in range(60):
+        trials = series.trials(list(map(Request, rows, points)))
+        points = [trial.point for trial in trials]
+    for trial in trials:
+        _, value, gradient, _ = objective(np.stack([trial.point] * 2))
+        assert trial.score == pytest.approx(value[trial.row], abs=1e-4)
+        assert trial.gradient == pytest.approx(gradient[trial.row], abs=0.02)
+
+
+@pytest.mark.parametrize("noise_prior", NOISE_PRIORS)
+def test_priors_are_fitted_as_by_the_general_search(noise_prior, monkeypatch):
+    def peak():
+        torch.manual_seed(0)
+        fit(model := two_series_with_priors(noise_prior))
+        objective = Objective(model.train())
+        return objective.values(objective.best_point)
+
+    found = peak()
+    monkeypatch.setattr(PlainSeries, "of", lambda *_: None)
+    assert (found > peak() - 0.3).all()
