@@ -42,6 +42,7 @@ class Lengthscale(NamedTuple):
     is_costly: bool
     followers: dict[int, float]
     lags: list[Lags]
+    is_untrained: bool
 
     @property
     def size(self) -> int:
@@ -105,9 +106,8 @@ def free_lengthscales(
                 np.clip(np.log(end * (2 if x.size(-1) == 1 else 20)), low + 1, upper)
                 for end in (span[:, k], length)
             )
-            ranges, tied = (
-                (length, low, high, usual_high),
-                followers(tapered, kernel, x[..., k : k + 1]),
-            )
-            found.append(Lengthscale(column, x, *ranges, objective.has_compact_terms, tied, lags))
+            ranges = length, low, high, usual_high
+            tied = followers(tapered, kernel, x[..., k : k + 1])
+            is_costly, is_untrained = objective.has_compact_terms, not kernel.raw_lengthscale.any()
+            found.append(Lengthscale(column, x, *ranges, is_costly, tied, lags, is_untrained))
     return found

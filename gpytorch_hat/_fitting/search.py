@@ -56,6 +56,10 @@ class Search:
     def climb_locally(self, method: Method) -> None:
         """Go from the objective's best point to the nearest peak."""
         step = initial_variances(self.objective, self.objective.best_point)
+        if any(length.lags and length.is_untrained for length in self.lengthscales):
+            # From the kernel's own start, a signal that changes every few rows passes for noise.
+            initial_variances(self.objective, self._shortened(step.point, only_untrained=True))
+            step = self._best()
         if method == "adam":
             return adam(self.objective, step.point, ADAM_STEPS, self._on_step)
         self._converge(step)
@@ -120,17 +124,22 @@ class Search:
         return count == self.lengthscales[0].size and _MIDDLING < count < self.long_series
 
     def _first_point(self) -> np.ndarray:
-        objective, start = self.objective, self.objective.best_point.copy()
+        objective, start = self.objective, self.objective.best_point
         objective(start)
         # A series is scanned from its short end, and a long lengthscale would hide a bad mean.
-        for length in self.lengthscales:
-            if length.lags:
-                start[:, length.column] = length.low + np.log(2)
-        step = initial_variances(objective, start)
+        step = initial_variances(objective, self._shortened(start))
         if objective.coordinates.is_variance.sum() > _FEW_VARIANCES:
             self._lbfgs(step, 30, hold_lengthscales=True)
             step = self._best()
         return step.restart
+
+    def _shortened(self, point: np.ndarray, only_untrained: bool = False) -> np.ndarray:
+        """Put the hats of series at twice their bounds."""
+        point = point.copy()
+        for length in self.lengthscales:
+            if length.lags and (length.is_untrained or not only_untrained):
+                point[:, length.column] = length.low + np.log(2)
+        return point
 
     def _affordable(self, length: Lengthscale, point: np.ndarray) -> np.ndarray:
         """Return the log lengthscale up to which a scan tries every cell.

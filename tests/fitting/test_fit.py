@@ -69,6 +69,15 @@ def test_the_start_does_not_matter(start):
     assert fit(model).log_likelihood > brute_force(x, x.sin() + 5) - 1
 
 
+@pytest.mark.parametrize("method", ["lbfgs", "adam"])
+@pytest.mark.parametrize("period", [4.3, 80])
+def test_a_local_climb_of_a_new_model_finds_a_quick_or_a_slow_signal(method, period):
+    x = layout("grid", 120)
+    y = (2 * torch.pi * x / period).sin() + 0.05 * torch.randn(120)
+    best = fit(Tutorial(x, y)).log_likelihood
+    assert fit(Tutorial(x, y), method).log_likelihood > best - 0.15 * len(x)
+
+
 @pytest.mark.slow
 def test_a_needle_at_a_long_lag_is_found(no_dense):
     n, lag = 6000, 1237
