@@ -5,13 +5,10 @@ Unless a function says otherwise, tensors have shape ``(*batch, n, c)``.
 
 import math
 from collections.abc import Callable
-from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
-
-_Number = TypeVar("_Number", Tensor, float)
 
 _BLOCK = 2**22  # Entries of a dense block that is worked on at one time.
 
@@ -186,7 +183,7 @@ def hat_values(x1: Tensor, x2: Tensor, lengthscale: Tensor) -> Tensor:
     return values
 
 
-def rounded_hat(apart: _Number, rounding: _Number) -> _Number:
+def rounded_hat[Number: (Tensor, float)](apart: Number, rounding: Number) -> Number:
     """Return the rounded hat at a distance in lengthscales, for tensors or compiled numbers."""
     left, sharpness = 1 - apart, 1 / rounding
     foot, peak = 1 - abs(left) * sharpness, 1 - apart * sharpness

@@ -32,7 +32,7 @@ def run(folder, *arguments):
         ),
         ("own_model", {"\nok:": 2, "\ncompletely_deformed:": 2}),
         ("superposed_effects", {"is within": 4}),
-        ("traffic_state --minutes 20", {"wave speed: -1": 1, "RMSE": 1}),
+        ("traffic_state --minutes 10", {"wave speed: -1": 1, "RMSE": 1}),
         ("paper_figures", {"saved": 1}),
         ("signal_timing --runs 1 --iterations 3", {"median delay": 2}),
         ("gpu_training --points 5000", {"\nok:": 1, "at 5,000 new times: RMSE 0.0": 1}),

@@ -45,11 +45,13 @@ def test_requests_past_a_ulimit_are_refused():
         CAPPED.format(room=10**9)
         + """
 plane, model = torch.rand(20_000, 2).double(), series(2000).eval()
+wide = RoundedHatKernel()
+wide.lengthscale = 2.0
 for request in (
     lambda: fit(HatGP(torch.rand(20_000, 6, dtype=torch.float64), plane[:, 0])),
     lambda: log_likelihood(product(200_000, 5000.0)),
     lambda: log_likelihood(product(1_000_000, 200.0)),
-    lambda: fit(Tutorial(plane[:6000], plane[:6000, 0], RoundedHatKernel())),
+    lambda: fit(Tutorial(plane[:6000], plane[:6000, 0], wide)),
     lambda: fit(Tutorial(plane, plane[:, 0], RBFKernel())),
     lambda: deformation(Tutorial(plane, plane[:, 0], RBFKernel())),
     lambda: model(plane[:, 0]).covariance_matrix,

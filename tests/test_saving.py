@@ -41,8 +41,6 @@ class TestFormat1:
         saved = read("format1", name)
         model = pickle.loads(saved["pickle"])
         assert_close(predict(model), saved["prediction"], 1e-7)
-        if name == "hat_prior" and torch.__version__ < "2.13":
-            pytest.skip("an older torch cannot use a distribution that a newer one pickled")
         assert fit(model, "lbfgs", callback=lambda model: True).terms
 
     def test_saving_again_keeps_the_model(self, name):

@@ -190,5 +190,5 @@ def line_up(event: Tensor, reach: Tensor) -> tuple[Tensor, Tensor]:
 def _similar(sizes: Ints) -> list[Ints]:
     """Split fronts by powers of two in size, unless padding them all costs little."""
     small = math.isqrt(_SMALL // len(sizes))
-    classes = np.log2(sizes.max() / sizes.clip(min(small, sizes.max()))).astype(int)
+    classes = np.log2(sizes.max() / sizes.clip(min(small, int(sizes.max())))).astype(int)
     return [np.flatnonzero(classes == each) for each in np.unique(classes)]

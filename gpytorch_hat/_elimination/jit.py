@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 import numpy as np
@@ -17,8 +17,6 @@ from .simd import LANES
 Floats = NDArray[np.float64]
 Ints = NDArray[np.integer[Any]]
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-_Result = TypeVar("_Result")
 
 # Routines write into arrays that the caller allocates. NumPy asks for huge pages where
 # Numba does not, and without Numba's runtime (`_nrt`) a call counts no references.
@@ -34,7 +32,7 @@ _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.g
 _VERSION = hashlib.sha256(_SOURCES).hexdigest()[:12]
 
 
-def routine(function: _Function) -> _Function:
+def routine[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile a function that Python calls: cached on disk, and free of the GIL."""
     if numba.config.DISABLE_JIT:
         raise NotImplementedError(
@@ -45,35 +43,37 @@ def routine(function: _Function) -> _Function:
     compiled = numba.njit(nogil=True, **_OPTIONS)(function)
     with contextlib.suppress(RuntimeError):  # Nowhere is writable, so each process compiles.
         compiled.enable_caching()
-    return cast(_Function, compiled)
+    return cast(Function, compiled)
 
 
-def subroutine(function: _Function, **options: Any) -> _Function:
+def subroutine[Function: Callable[..., Any]](function: Function, **options: Any) -> Function:
     """Compile a function that only compiled code calls."""
     options |= {"no_cpython_wrapper": True, "forceinline": True, **_OPTIONS}
-    return cast(_Function, numba.njit(**options)(function))
+    return cast(Function, numba.njit(**options)(function))
 
 
-def summing_subroutine(function: _Function) -> _Function:
+def summing_subroutine[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile a subroutine whose sums may be taken in any order, so that they are vectorised."""
     return subroutine(function, fastmath={"reassoc", "nsz", "contract"})
 
 
-def in_threads(function: Callable[..., _Result], threads: int, *arguments: Any) -> list[_Result]:
+def in_threads[Result](
+    function: Callable[..., Result], threads: int, *arguments: Any
+) -> list[Result]:
     """Map a function that spends its time in routines over sequences of arguments."""
     if min(threads, len(arguments[0])) <= 1:
         return list(map(function, *arguments))
     calls = list(zip(*arguments, strict=True))
     step = max(1, len(calls) // (_TASKS_PER_THREAD * threads))
 
-    def run(first: int) -> list[_Result]:
+    def run(first: int) -> list[Result]:
         return [function(*call) for call in calls[first : first + step]]
 
     with ThreadPoolExecutor(threads) as pool:
         return [each for task in pool.map(run, range(0, len(calls), step)) for each in task]
 
 
-def each_member(function: Callable[..., _Result], *arguments: Any) -> list[_Result]:
+def each_member[Result](function: Callable[..., Result], *arguments: Any) -> list[Result]:
     """Map a function over the members of a batch, on as many threads as torch may use."""
     size = max((each.size for each in arguments if isinstance(each, np.ndarray)), default=0)
     threads = torch.get_num_threads() if size >= _WORTH_THREADS else 1

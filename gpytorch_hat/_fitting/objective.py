@@ -82,7 +82,8 @@ class Objective:
     def fresh_variances(self, point: np.ndarray) -> np.ndarray:
         """Take the mean and the variances from the targets."""
         coordinates = self.coordinates
-        shares = np.where(coordinates.is_noise, 0.1, 1 / max(1, coordinates.is_variance.sum() - 1))
+        terms = int(coordinates.is_variance.sum()) - 1
+        shares = np.where(coordinates.is_noise, 0.1, 1 / max(1, terms))
         fresh = np.where(coordinates.is_variance, np.log(self.spread**2 * shares), point)
         return np.where(coordinates.is_mean, self.level, fresh)
 

@@ -4,14 +4,12 @@ A search is a generator. It yields a list of points, and is sent a ``Trial`` of 
 """
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
 from .objective import Objective
 from .optimizers import mackay_update
-
-_Result = TypeVar("_Result")
 
 
 class Request(NamedTuple):
@@ -37,14 +35,14 @@ class Trial(NamedTuple):
 
 
 Evaluate = Callable[[Sequence[Request]], list[Trial]]
-Searcher = Generator[list[np.ndarray], list[Trial], _Result]
+type Searcher[Result] = Generator[list[np.ndarray], list[Trial], Result]
 
 
-def run_together(
-    evaluate: Evaluate, searches: Sequence[tuple[int, Searcher[_Result]]]
-) -> list[_Result]:
+def run_together[Result](
+    evaluate: Evaluate, searches: Sequence[tuple[int, Searcher[Result]]]
+) -> list[Result]:
     """Run searches, each on its row, with one call for each round; return their results."""
-    results: dict[int, _Result] = {}
+    results: dict[int, Result] = {}
     answers: dict[int, list[Trial] | None] = dict.fromkeys(range(len(searches)))
     while answers:
         asked = {}

@@ -1,21 +1,19 @@
 """A cache that cannot go stale."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-_Value = TypeVar("_Value")
 
-
-class Memo(Generic[_Value]):
+class Memo[Value]:
     """Holds one value for as long as the tensors that it came from keep their contents."""
 
     def __init__(self) -> None:
-        self._entry: tuple[list[Tensor], _Value] | None = None
+        self._entry: tuple[list[Tensor], Value] | None = None
 
-    def get(self, key: Sequence[Tensor], compute: Callable[[], _Value]) -> _Value:
+    def get(self, key: Sequence[Tensor], compute: Callable[[], Value]) -> Value:
         """Return the value held for ``key``, or compute and hold a new one."""
         if self._entry is None or not _same(self._entry[0], key):
             self._entry = None  # Frees the old value before the new one is built.

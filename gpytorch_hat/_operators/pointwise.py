@@ -148,11 +148,6 @@ class PointwiseOperator(KernelOperator):
 
     def _is_finite(self) -> Tensor:
         """Test all the arguments at once, without waiting for a GPU."""
-        if torch.jit.is_tracing():
-            raise NotImplementedError(
-                "`torch.jit.trace` is not supported: these solvers choose their steps from the "
-                "data, which a trace would freeze. Save the model's `state_dict`, or pickle it."
-            )
         sums = [each.detach().sum() for each in (self.parameter, *self.inputs)]
         return sum(sums, self.scale.detach().sum()).isfinite()
 

@@ -1,6 +1,5 @@
 """Derivatives beyond the first, through Pyro, and through samples: right, or refused."""
 
-import gpytorch
 import pyro
 import pytest
 import torch
@@ -97,14 +96,3 @@ def test_samples_of_a_season_have_the_gradient_of_its_covariance(lengthscale):
     (slope,) = torch.autograd.grad((draws[:, 2:] * draws[:, :-2]).mean(), kernel.raw_lengthscale)
     (expected,) = torch.autograd.grad(kernel(x[:3]).to_dense()[0, 2], kernel.raw_lengthscale)
     assert slope.item() == pytest.approx(expected.item(), rel=0.1)
-
-
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize("n", [30, 400])
-def test_tracing_is_refused_by_name(n):
-    x = layout("random", n)
-    model = make(x, wave(x), 4.1).eval().requires_grad_(False)
-    with torch.no_grad(), gpytorch.settings.fast_pred_var(), gpytorch.settings.trace_mode():
-        model(x[:9] + 0.1)
-        with pytest.raises(NotImplementedError, match=r"torch\.jit\.trace"):
-            torch.jit.trace(lambda points: model(points).variance, x[:9] + 0.1)
