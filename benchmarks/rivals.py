@@ -4,8 +4,8 @@ import celerite2
 import numpy as np
 from common import seconds
 from scipy.linalg import cho_solve_banded, cholesky_banded
-from scipy.sparse import csc_matrix
-from sksparse.cholmod import cholesky
+from scipy.sparse import csc_array
+from sksparse.cholmod import cho_factor
 from threadpoolctl import threadpool_limits
 
 _MOST_BANDS = 3e8  # Entries, beyond which the bands are both too slow and too large.
@@ -38,9 +38,10 @@ def cholmod_likelihood(x, y, lengthscale):
     weight = np.r_[weight[shared], np.ones(n)]
     degree, inner = (np.bincount(i, weight, n + 1) + np.bincount(j, weight, n + 1))[:n], j < n
     places = np.r_[0:n, j[inner]], np.r_[0:n, i[inner]]
-    factor = cholesky(csc_matrix((np.r_[degree, -weight[inner]], places)))
+    matrix = csc_array((np.r_[degree, -weight[inner]], places))
+    factor = cho_factor(matrix, lower=True, order="default")
     steps = np.diff(y, prepend=0)
-    return -0.5 * (steps @ factor(steps) + factor.logdet())
+    return -0.5 * (steps @ factor.solve(steps) + factor.logdet())
 
 
 def celerite_likelihood(x, y, lengthscale):
