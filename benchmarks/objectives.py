@@ -78,6 +78,10 @@ HEADLINE = {
     **from_botorch("Levy", dim=20, moved=True),
     **from_bbob({3: 5, 6: 10, 9: 3, 12: 20, 15: 10, 18: 5, 21: 2, 24: 3}),  # Every third.
 }
+SHORT_LIST = {
+    name: HEADLINE[name]
+    for name in ("Branin", "Hartmann", "DixonPrice", "BBOB f3", "BBOB f9", "BBOB f18")
+}
 ONE_COLUMN = {
     name: partial(stock, getattr(test_functions, name), dim=1, moved=True)
     for name in ("Ackley", "Griewank", "Levy", "Rastrigin", "StyblinskiTang")

@@ -81,7 +81,7 @@ class Case(NamedTuple):
 CASES = {
     "sequential": Case(objectives.HEADLINE, log_ei, 30),
     "noisy": Case(objectives.HEADLINE, q_log_nei, 25, noise=0.05),
-    "batches": Case(objectives.HEADLINE, q_log_ei, 7, q=4),
+    "batches": Case(objectives.SHORT_LIST, q_log_ei, 7, q=4),
     "constrained": Case(objectives.CONSTRAINED, constrained_ei, 25),
     "two objectives": Case(objectives.TWO_OBJECTIVES, q_log_nehvi, 15),
     "one column": Case(objectives.ONE_COLUMN, log_ei, 15),
