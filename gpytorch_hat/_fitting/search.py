@@ -56,9 +56,9 @@ class Search:
     def climb_locally(self, method: Method) -> None:
         """Go from the objective's best point to the nearest peak."""
         step = initial_variances(self.objective, self.objective.best_point)
-        if any(length.lags and length.is_untrained for length in self.lengthscales):
+        if untrained := [each for each in self.lengthscales if each.lags and each.is_untrained]:
             # From the kernel's own start, a signal that changes every few rows passes for noise.
-            initial_variances(self.objective, self._shortened(step.point, only_untrained=True))
+            initial_variances(self.objective, _shortened(step.point, untrained))
             step = self._best()
         if method == "adam":
             return adam(self.objective, step.point, ADAM_STEPS, self._on_step)
@@ -127,19 +127,12 @@ class Search:
         objective, start = self.objective, self.objective.best_point
         objective(start)
         # A series is scanned from its short end, and a long lengthscale would hide a bad mean.
-        step = initial_variances(objective, self._shortened(start))
+        hats = [length for length in self.lengthscales if length.lags]
+        step = initial_variances(objective, _shortened(start, hats))
         if objective.coordinates.is_variance.sum() > _FEW_VARIANCES:
             self._lbfgs(step, 30, hold_lengthscales=True)
             step = self._best()
         return step.restart
-
-    def _shortened(self, point: np.ndarray, only_untrained: bool = False) -> np.ndarray:
-        """Put the hats of series at twice their bounds."""
-        point = point.copy()
-        for length in self.lengthscales:
-            if length.lags and (length.is_untrained or not only_untrained):
-                point[:, length.column] = length.low + np.log(2)
-        return point
 
     def _affordable(self, length: Lengthscale, point: np.ndarray) -> np.ndarray:
         """Return the log lengthscale up to which a scan tries every cell.
@@ -189,3 +182,11 @@ class Search:
 
     def _best(self) -> Step:
         return mackay_update(self.objective, self.objective.best_point)
+
+
+def _shortened(point: np.ndarray, hats: Sequence[Lengthscale]) -> np.ndarray:
+    """Return a copy with these hats at twice their bounds."""
+    point = point.copy()
+    for length in hats:
+        point[:, length.column] = length.low + np.log(2)
+    return point
