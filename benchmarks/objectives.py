@@ -83,7 +83,7 @@ SHORT_LIST = {
     for name in ("Branin", "Hartmann", "DixonPrice", "BBOB f3", "BBOB f9", "BBOB f18")
 }
 ONE_COLUMN = {
-    f"{name}-1": partial(stock, getattr(test_functions, name), dim=1, moved=True)
+    name: partial(stock, getattr(test_functions, name), dim=1, moved=True)
     for name in ("Ackley", "Griewank", "Levy", "Rastrigin", "StyblinskiTang")
 }
 CONSTRAINED = from_botorch("ConstrainedGramacy") | from_botorch("ConstrainedHartmann", dim=6)

@@ -14,11 +14,15 @@ from scipy import stats
 from searches import CASES, MODELS, optimize
 
 
+def problems_of(case, is_tuning):
+    return TUNING if is_tuning else CASES[case].problems
+
+
 def run(job):
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # Quicker for every model at this size.
-    case, name, model, seed = job
-    build = TUNING.get(name) or CASES[case].problems[name]
+    case, is_tuning, name, model, seed = job
+    build = problems_of(case, is_tuning)[name]
     return job, optimize(CASES[case], build(seed), MODELS[model], seed)
 
 
@@ -58,9 +62,12 @@ if __name__ == "__main__":
     models, seeds = ["default", *options.models], range(options.seeds)
     header("problem", "d", "default's regret", *options.models)
     for case in options.cases:
-        problems = TUNING if options.tuning else CASES[case].problems
+        problems = problems_of(case, options.tuning)
         jobs = [
-            (case, name, model, seed) for name in problems for model in models for seed in seeds
+            (case, options.tuning, name, model, seed)
+            for name in problems
+            for model in models
+            for seed in seeds
         ]
         found = measure(jobs, options.record, options.jobs)
         regrets = np.reshape([found[job] for job in jobs], (len(problems), len(models), -1))
